@@ -1,0 +1,53 @@
+"""The built-in networks as PyTorch modules with the same weights, and side-by-side timing."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+import jaxrobust as jrb
+
+
+class _FlattenChannelsLast(torch.nn.Module):
+    def forward(self, x):
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def _layer(source):
+    kernel, bias = (torch.tensor(np.array(p[...])) for p in (source.kernel, source.bias))
+    if kernel.ndim == 2:
+        layer, weight = torch.nn.Linear(*kernel.shape), kernel.T
+    else:
+        layer, weight = torch.nn.Conv2d(*kernel.shape[2:], 3), kernel.permute(3, 2, 0, 1)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    return layer
+
+
+def to_torch(net):
+    """An FC or CNN for NCHW input, channels last in memory, which is PyTorch's faster layout."""
+    relu, flatten = torch.nn.ReLU(), _FlattenChannelsLast()
+    if isinstance(net, jrb.nets.CNN):
+        layers = [_layer(net.conv1), torch.nn.MaxPool2d(2), relu, _layer(net.conv2), relu]
+        layers += [flatten, _layer(net.hidden), relu]
+    else:
+        layers = [flatten, *(part for dense in net.hidden for part in (_layer(dense), relu))]
+    module = torch.nn.Sequential(*layers, _layer(net.output)).eval().requires_grad_(False)
+    return module.to(memory_format=torch.channels_last)
+
+
+def to_tensors(x, y):
+    images = torch.tensor(x).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
+    return images, torch.tensor(y).long()
+
+
+def alternate(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds per call, taking turns so that drift affects all alike. Warm up first."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}

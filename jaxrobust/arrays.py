@@ -1,0 +1,35 @@
+"""Small helpers for arrays and pytrees with one row per example."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+T = TypeVar("T")
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Shape a scalar, or one value per example, to broadcast against the batch `like`."""
+    return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
+
+
+def where_rows(mask: Array, chosen: T, otherwise: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(per_row(mask, a), a, b), chosen, otherwise)
+
+
+def flat_rows(x: Array) -> Array:
+    return jax.lax.collapse(x, 1)
+
+
+def example_keys(key: Array, indices: Array) -> Array:
+    """One key per example, so that its draws do not depend on the batch it is in."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def fold_keys(keys: Array, counter: Array | int) -> Array:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, counter)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,40 @@
+"""`jaxrobust attack`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxrobust import attacks
+from jaxrobust.cli import common, options
+from jaxrobust.evaluate import accuracy, run_attack
+
+_ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
+    "pgd": attacks.PGD,
+    "fgsm": attacks.FGSM,
+    "fast-gradient": attacks.FastGradient,
+    "iterative-sign": attacks.IterativeSign,
+}
+
+
+def run(command: options.Attack) -> None:
+    attack = common.build(
+        command.attack,
+        _ATTACKS[command.attack],
+        steps=command.steps,
+        step_size=command.step_size,
+        restarts=command.restarts,
+    )
+    threat = common.threat_of(command)
+    model, x, y = common.load_evaluation(command)
+    result = run_attack(
+        model, x, y, threat, attack, command.target, command.seed, batch_size=command.batch_size
+    )
+    summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
+    summary |= {"examples": len(x), "clean_accuracy": accuracy(model, x, y)}
+    caveat = ""
+    if command.target is None:
+        summary["robust_accuracy"] = result.robust_accuracy
+        caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
+    else:
+        # Missing a target says nothing of robustness: the example may be wrong in another way.
+        summary |= {"target": command.target, "success_rate": float(result.success.mean())}
+    common.finish_evaluation(command, summary, {**vars(result), "y": y}, caveat)

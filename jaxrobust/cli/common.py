@@ -1,0 +1,81 @@
+"""What several commands do: read the options they share, and print or save results."""
+
+import inspect
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from jaxrobust.cli import options
+from jaxrobust.errors import InputError, check_count
+from jaxrobust.io.data import load_data
+from jaxrobust.io.files import check_writable, write_atomically
+from jaxrobust.io.models import load_model
+from jaxrobust.model import Model
+from jaxrobust.threats import NORMS, Threat
+
+
+def threat_of(ball: options.Ball) -> Threat:
+    if ball.eps is None and ball.norm != "linf":
+        raise InputError(f"--norm {ball.norm} needs --eps")
+    return NORMS[ball.norm](0.1 if ball.eps is None else ball.eps)
+
+
+def describe_threat(threat: Threat) -> dict[str, Any]:
+    return {"norm": type(threat).__name__.lower(), "eps": float(str(threat.eps))}
+
+
+def build(name: str, factory: Callable[..., Any], **settings: Any) -> Any:
+    """Call `factory` with the settings that were given, and refuse one that it has no use for."""
+    given = {setting: value for setting, value in settings.items() if value is not None}
+    for setting in given.keys() - inspect.signature(factory).parameters.keys():
+        raise InputError(f"--{setting.replace('_', '-')} does not apply to {name}")
+    return factory(**given)
+
+
+def load_evaluation(command: options.Evaluation) -> tuple[Model, np.ndarray, np.ndarray]:
+    if command.out is not None:
+        check_writable(command.out, overwrite=command.overwrite)
+    if command.limit is not None:
+        check_count("--limit", command.limit)
+    model, (x, y) = load_model(command.model), load_data(command.data, command.split)
+    check_count(f"the number of examples in {command.data}", len(x))
+    return model, x[: command.limit], y[: command.limit]
+
+
+def finish_evaluation(
+    command: options.Evaluation,
+    summary: Mapping[str, Any],
+    rows: Mapping[str, Any],
+    caveat: str = "",
+) -> None:
+    """Print `summary`, and save `rows`, the arrays with one row per example."""
+    if command.json:
+        print(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
+    else:
+        print_table((), [(name.replace("_", " "), _show(name, v)) for name, v in summary.items()])
+        print(caveat, end="\n" if caveat else "")
+    if command.out is not None:
+        content = io.BytesIO()
+        np.savez_compressed(content, allow_pickle=False, **rows)
+        write_atomically(command.out, content.getvalue(), overwrite=command.overwrite)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(header))
+    for index, name in enumerate(header or [""] * len(rows[0])):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _show(name: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.2%}" if name.endswith(("accuracy", "rate")) else f"{value:.4g}"

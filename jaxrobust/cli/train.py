@@ -1,0 +1,64 @@
+"""`jaxrobust train`."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from tqdm import tqdm
+
+from jaxrobust import training
+from jaxrobust.attacks import PGD
+from jaxrobust.cli import common, options
+from jaxrobust.errors import InputError, check_count, check_seed
+from jaxrobust.evaluate import accuracy
+from jaxrobust.io.data import load_data
+from jaxrobust.io.models import load_net
+from jaxrobust.nets import ARCHITECTURES
+
+
+def run(command: options.Train) -> None:
+    check_seed(command.seed)
+    objective = _objective(command)
+    x, y = load_data(command.data, "train")
+    check_count(f"the number of examples in {command.data}", len(x))
+    net = training.train(
+        _network(command, x, y),
+        x,
+        y,
+        objective,
+        epochs=command.epochs,
+        batch_size=command.batch_size,
+        learning_rate=command.learning_rate,
+        weight_decay=command.weight_decay,
+        ramp_epochs=min(command.ramp_epochs, command.epochs / 2),
+        seed=command.seed,
+        checkpoint=command.out,
+        resume=command.resume,
+        overwrite=command.overwrite,
+        on_epoch=lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}"),
+    )
+    print(f"Clean accuracy on the training split: {accuracy(net, x, y):.2%}. Saved {command.out}")
+
+
+def _objective(command: options.Train) -> training.Objective:
+    wants_attack = command.eps is not None or command.steps is not None or command.norm != "linf"
+    name = command.objective or ("pgd" if wants_attack else "standard")
+    if name == "standard":
+        if wants_attack:
+            raise InputError("--eps, --norm and --steps do not apply to the standard objective")
+        return training.Standard()
+    steps = 4 if command.steps is None else command.steps
+    check_count("--steps", steps)
+    return training.SaddlePoint(common.threat_of(command), PGD(steps, relative_step=2 / steps))
+
+
+def _network(command: options.Train, x: np.ndarray, y: np.ndarray) -> Any:
+    if command.init is None:
+        architecture = ARCHITECTURES[command.net or "fc"]
+        classes, dropout = int(y.max()) + 1, command.dropout or 0.0
+        return architecture(x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
+    if command.net is not None or command.dropout is not None:
+        raise InputError("--net and --dropout do not apply with --init, whose network has its own")
+    if command.init.resolve() == command.out.resolve():
+        raise InputError("--init and --out must differ, or an interrupted run could not resume")
+    return load_net(command.init)

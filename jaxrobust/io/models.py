@@ -1,0 +1,47 @@
+"""Save and load networks."""
+
+from typing import Any
+
+from flax import nnx
+
+from jaxrobust.errors import InputError
+from jaxrobust.io import checkpoints
+from jaxrobust.io.files import PathLike
+from jaxrobust.model import Model, as_model, evaluation_view
+from jaxrobust.nets import ARCHITECTURES
+
+
+def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> None:
+    """Write an NNX module's weights, and its architecture if it is built in."""
+    if not isinstance(net, nnx.Module):
+        raise InputError(f"save_net takes an NNX module, got {type(net).__name__}")
+    checkpoints.write_checkpoint(path, net, overwrite=overwrite)
+
+
+def load_net(path: PathLike, like: nnx.Module | None = None) -> Any:
+    """Load an NNX module in evaluation mode. For a module of your own, pass one as `like`."""
+    checkpoint = checkpoints.open_checkpoint(path)
+    if like is not None:
+        weights = checkpoint.restore("net", checkpoints.weights_of(like))
+        return evaluation_view(checkpoints.with_weights(like, weights))
+    architecture = checkpoint.metadata.get("architecture")
+    if architecture is None:
+        raise InputError(f"{path} holds a custom network: use jaxrobust.load_net(path, like=net)")
+
+    def build() -> nnx.Module:
+        return ARCHITECTURES[architecture["name"]](**architecture["config"], rngs=nnx.Rngs(0))
+
+    try:
+        # Only shapes at first, so that false metadata cannot make us allocate.
+        outline = nnx.eval_shape(build)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} describes an unknown architecture: {error}") from error
+    weights = checkpoint.restore("net", checkpoints.weights_of(outline))
+    net: Any = checkpoints.with_weights(outline, weights)
+    net.dropout.rngs = nnx.Rngs(0).dropout.fork()
+    return evaluation_view(net)
+
+
+def load_model(path: PathLike) -> Model:
+    """Load a checkpoint of a built-in network, ready to attack."""
+    return as_model(load_net(path))

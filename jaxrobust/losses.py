@@ -1,0 +1,47 @@
+"""Losses as pure functions of logits (N, K), with one value per example."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Loss = Callable[[Array, Array], Array]
+
+
+def split_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The label's logit, and all logits with the label's set to minus infinity."""
+    chex.assert_rank(logits, 2)
+    chex.assert_shape(labels, logits.shape[:1])
+    is_label = labels[:, None] == jnp.arange(logits.shape[1])
+    return jnp.sum(jnp.where(is_label, logits, 0.0), axis=1), jnp.where(is_label, -jnp.inf, logits)
+
+
+def log_odds(logits: Array, labels: Array) -> Array:
+    """log((1 - p) / p) for the label's probability p.
+
+    Cross-entropy is the softplus of this, so the two have the same maximisers and gradient
+    directions. Unlike cross-entropy's, this gradient does not vanish on confident examples.
+    """
+    own, others = split_logits(logits, labels)
+    return jax.nn.logsumexp(others, axis=1) - own
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """-log p for the label's probability p."""
+    return jax.nn.softplus(log_odds(logits, labels))
+
+
+def margin(logits: Array, labels: Array) -> Array:
+    """The best other logit minus the label's (Carlini and Wagner); positive when wrong."""
+    own, others = split_logits(logits, labels)
+    return jnp.max(others, axis=1) - own
+
+
+def kl_divergence(reference_logits: Array, logits: Array) -> Array:
+    """KL(softmax(reference_logits) || softmax(logits)). Reference entries may be -inf."""
+    chex.assert_equal_shape([reference_logits, logits])
+    log_p, log_q = jax.nn.log_softmax(reference_logits), jax.nn.log_softmax(logits)
+    p = jnp.exp(log_p)
+    return jnp.sum(p * jnp.where(p > 0, log_p - log_q, 0.0), axis=1)

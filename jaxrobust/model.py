@@ -1,0 +1,151 @@
+"""One view of a classifier, whichever library it was written in."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+from jax import Array
+
+from jaxrobust.errors import InputError
+
+_EVALUATION_FLAGS = {
+    "train": False,
+    "training": False,
+    "is_training": False,
+    "deterministic": True,
+    "use_running_average": True,
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Model:
+    """A callable pytree from a batch to logits. The weights are its only leaves."""
+
+    apply: Callable[[Any, Array], Array] = field(metadata={"static": True})
+    params: Any
+
+    def __call__(self, x: Any) -> Array:
+        """Return float32 logits of shape (N, K). A single logit s becomes (0, s)."""
+        logits = self.apply(self.params, x)
+        if not hasattr(logits, "shape"):
+            raise InputError(f"the model must return one array, got a {type(logits).__name__}")
+        if logits.ndim not in (1, 2) or len(logits) != len(x):
+            raise InputError(
+                f"the model must return logits of shape ({len(x)}, classes) for inputs of shape "
+                f"{x.shape}, got {logits.shape}"
+            )
+        if not jnp.issubdtype(logits.dtype, jnp.floating):
+            raise InputError(f"the model must return logits, got values of type {logits.dtype}")
+        logits = jnp.asarray(logits, jnp.float32)
+        if logits.ndim == 1 or logits.shape[1] == 1:
+            score = logits.reshape(len(x))
+            return jnp.stack([jnp.zeros_like(score), score], axis=1)
+        return logits
+
+
+def as_model(net: Any, params: Any = None) -> Model:
+    """Wrap a classifier, in evaluation mode, without changing it.
+
+    Accepts an NNX module, a linen module and its variables, an Equinox module (written for one
+    example) and its state if it has one, `fn(params, x)` and its parameters, or `fn(x)`.
+    """
+    if isinstance(net, Model | nnx.Module) and params is not None:
+        raise InputError(f"a {type(net).__name__} holds its own weights: pass no params")
+    if isinstance(net, Model):
+        return net
+    if isinstance(net, nnx.Module):
+        graph, state = nnx.split(evaluation_view(net))
+        return Model(_Nnx(graph), jax.tree.map(lambda leaf: leaf, state))
+    if isinstance(net, linen.Module):
+        if params is None:
+            raise InputError("a linen module needs its variables: as_model(module, variables)")
+        return Model(_Linen(net), params if "params" in params else {"params": params})
+    equinox = sys.modules.get("equinox")
+    if equinox is not None and isinstance(net, equinox.Module):
+        return _with_array_leaves(_call_equinox, (equinox.nn.inference_mode(net), params))
+    if any(base.__module__.startswith("torch.") for base in type(net).__mro__):
+        raise InputError("a PyTorch module has no JAX gradients, so as_model cannot wrap it")
+    if not callable(net):
+        raise InputError(f"expected a module or a function as the model, got {type(net).__name__}")
+    if params is not None:
+        return _with_array_leaves(net, params)
+    # A new closure each time: a cached trace would keep the weights that `net` closed over before.
+    return Model(lambda _, x: net(x), None)
+
+
+def evaluation_view(net: nnx.Module) -> nnx.Module:
+    """The same weights with dropout off and batch norm on its running statistics."""
+    view = nnx.view(net, deterministic=True, use_running_average=True, raise_if_not_found=False)
+    view.eval()
+    return view
+
+
+def mode_flags(module: Any, *, training: bool) -> dict[str, Any]:
+    """Values for arguments such as `train`, where the module takes them when called."""
+    accepted = inspect.signature(type(module).__call__).parameters
+    return {name: flag != training for name, flag in _EVALUATION_FLAGS.items() if name in accepted}
+
+
+@dataclass(frozen=True)
+class _Nnx:
+    graph: nnx.GraphDef
+
+    def __call__(self, state: nnx.State, x: Array) -> Array:
+        net = nnx.merge(self.graph, state, copy=True)
+        return net(x, **mode_flags(net, training=False))
+
+
+@dataclass(frozen=True)
+class _Linen:
+    module: linen.Module
+
+    def __call__(self, variables: Any, x: Array) -> Any:
+        with linen.intercept_methods(_evaluate_linen_layer):
+            return self.module.apply(variables, x, **mode_flags(self.module, training=False))
+
+
+def _evaluate_linen_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if context.method_name == "__call__":
+        if isinstance(layer, linen.Dropout):
+            return args[0] if args else kwargs["inputs"]
+        if isinstance(layer, linen.BatchNorm):
+            # The layer is a per-call copy, and linen refuses the flag in two places at once.
+            object.__setattr__(layer, "use_running_average", None)
+            return call(*args[:1], **{**kwargs, "use_running_average": True})
+    return call(*args, **kwargs)
+
+
+def _call_equinox(module_and_state: Any, x: Array) -> Array:
+    module, state = module_and_state
+    return jax.vmap(module if state is None else lambda one: module(one, state)[0])(x)
+
+
+@dataclass(frozen=True)
+class _Function:
+    """`fn(params, x)`, with the parts of `params` that are not arrays kept static."""
+
+    fn: Callable[[Any, Array], Array] = field(hash=False)
+    structure: Any
+    static_leaves: tuple[Any, ...]
+
+    def __call__(self, arrays: list[Any], x: Array) -> Array:
+        leaves = [s if a is None else a for a, s in zip(arrays, self.static_leaves, strict=True)]
+        return self.fn(jax.tree.unflatten(self.structure, leaves), x)
+
+
+def _with_array_leaves(fn: Callable[[Any, Array], Array], params: Any) -> Model:
+    leaves, structure = jax.tree.flatten(params)
+    # Python floats are weights too, except in Equinox, where they are settings such as a rate.
+    weight = Array | np.ndarray | np.generic
+    kinds = weight if fn is _call_equinox else weight | float
+    arrays = [leaf if isinstance(leaf, kinds) else None for leaf in leaves]
+    static = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
+    return Model(_Function(fn, structure, static), arrays)

@@ -1,0 +1,49 @@
+"""Clean images, their perturbed versions and the differences."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrobust.errors import InputError
+from jaxrobust.evaluate import predict
+from jaxrobust.io.files import PathLike, write_atomically
+
+
+def example_figure(x: Any, y: Any, attacked: Mapping[str, tuple[Any, Any]]) -> Figure:
+    """A column per image in [0, 1]. `attacked` maps a name to a model and its `x_adv`."""
+    x = np.asarray(x)
+    if not len(x) or not (x.ndim == 3 or (x.ndim == 4 and x.shape[-1] in (1, 3))):
+        raise InputError(f"expected a batch of grey or RGB images, got shape {x.shape}")
+    rows = 1 + 2 * len(attacked)
+    figure = Figure(figsize=(1.1 * len(x) + 1.6, 1.3 * rows), layout="constrained")
+    axes = figure.subplots(rows, len(x), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    names = ["clean"]
+    for axis, image, label in zip(axes[0], x, y, strict=True):
+        axis.imshow(image, cmap="gray", vmin=0, vmax=1)
+        axis.set_title(f"label {label}", fontsize=9)
+    for index, (name, (model, x_adv)) in enumerate(attacked.items()):
+        names += [f"{name}:\nperturbed", f"{name}:\ndifference"]
+        predicted, delta = predict(model, x_adv).argmax(axis=1), np.asarray(x_adv) - x
+        delta = delta.mean(axis=-1) if x.ndim == 4 else delta
+        scale = float(np.abs(delta).max()) or 1.0
+        for column, (above, below) in enumerate(axes[1 + 2 * index : 3 + 2 * index].T):
+            above.imshow(x_adv[column], cmap="gray", vmin=0, vmax=1)
+            colour = "black" if predicted[column] == y[column] else "firebrick"
+            above.set_title(f"seen as {predicted[column]}", fontsize=9, color=colour)
+            drawn = below.imshow(delta[column], cmap="RdBu_r", vmin=-scale, vmax=scale)
+        figure.colorbar(drawn, ax=axes[2 + 2 * index], pad=0.01, aspect=8).ax.tick_params(
+            labelsize=8
+        )
+    for axis, name in zip(axes[:, 0], names, strict=True):
+        axis.set_ylabel(name, fontsize=9, parse_math=False)
+    return figure
+
+
+def save_figure(path: PathLike, figure: Figure, *, overwrite: bool = False) -> None:
+    """Write a PNG."""
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    write_atomically(path, content.getvalue(), overwrite=overwrite)

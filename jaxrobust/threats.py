@@ -1,0 +1,216 @@
+"""Threat models: where an attacker may move an input.
+
+Each is a norm ball round the input, cut by a box. The public methods take batches; the geometry
+underneath is written for one flat example and vmapped.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrobust import geometry
+from jaxrobust.arrays import flat_rows, is_traced, per_row
+from jaxrobust.errors import InputError
+
+
+class Threat(ABC):
+    """Perturbations of norm at most `eps` that stay within `bounds`.
+
+    `eps` is a scalar or one value per example. `bounds` is `(lower, upper)`, each a scalar, an
+    array that broadcasts to one example, or None; `bounds=None` removes the box.
+    """
+
+    order: ClassVar[float]
+    dual_order: ClassVar[float]
+
+    def __init__(self, eps: Any = math.inf, bounds: Any = (0.0, 1.0)) -> None:
+        if bounds is None:
+            bounds = (None, None)
+        if not hasattr(bounds, "__len__") or len(bounds) != 2:
+            raise InputError("bounds must be a pair (lower, upper), or None")
+        self.eps = _leaf("eps", eps)
+        self.lower = _leaf("bounds", -math.inf if bounds[0] is None else bounds[0])
+        self.upper = _leaf("bounds", math.inf if bounds[1] is None else bounds[1])
+        if self.eps.ndim > 1:
+            raise InputError(f"eps must be a scalar or one per example, got shape {self.eps.shape}")
+        if not is_traced(self.eps) and not np.all(self.eps >= 0):
+            raise InputError(f"eps must be zero or positive, got {np.min(self.eps):g}")
+        if not is_traced(self.bounds) and not np.all(self.lower <= self.upper):
+            raise InputError("bounds must have lower <= upper, and no NaN")
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(
+            cls, lambda t: ((t.eps, t.lower, t.upper), None), lambda _, leaves: cls._of(*leaves)
+        )
+
+    @classmethod
+    def _of(cls, eps: Any, lower: Any, upper: Any) -> Self:
+        threat = object.__new__(cls)
+        threat.eps, threat.lower, threat.upper = eps, lower, upper
+        return threat
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.eps!s}, bounds=({self.lower!s}, {self.upper!s}))"
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.lower, self.upper
+
+    def with_eps(self, eps: Any) -> Self:
+        """The same norm and box with another radius."""
+        return type(self)(eps, self.bounds)
+
+    def clip(self, x: Array) -> Array:
+        return jnp.clip(x, self.lower, self.upper)
+
+    def norm(self, delta: Array) -> Array:
+        """The length of each row."""
+        return jax.vmap(self._norm)(flat_rows(jnp.asarray(delta)))
+
+    def project(self, x_adv: Array, x: Array) -> Array:
+        """The feasible point nearest to `x_adv` in Euclidean distance."""
+        delta = x_adv - x
+        sizes = self._solve(self._shrink, delta, x)
+        return self.clip(jnp.where(sizes == jnp.abs(delta), x_adv, _move(x, delta, sizes)))
+
+    def extreme(self, gradient: Array, x: Array) -> Array:
+        """The feasible point with the largest inner product with `gradient`."""
+        return self.clip(_move(x, gradient, self._solve(self._spend, gradient, x)))
+
+    def sample(self, keys: Array, x: Array) -> Array:
+        """A uniform draw from each example's ball, projected into the box. One key per row."""
+        size = math.prod(x.shape[1:])
+        unit = jax.vmap(lambda key: self._sample_unit_ball(key, size))(keys).reshape(x.shape)
+        return self.project(x + per_row(self.eps, x) * unit, x)
+
+    def unit(self, direction: Array) -> Array:
+        """Scale each row to length 1; a zero row stays zero."""
+        direction = jax.vmap(geometry.unit_peak)(direction)
+        return direction / per_row(jnp.maximum(self.norm(direction), 1.0), direction)
+
+    @abstractmethod
+    def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
+        """Take a steepest-ascent step of the given length from `x_adv`, staying feasible."""
+
+    def _room(self, x: Array, direction: Array) -> Array:
+        return jnp.maximum(jnp.where(direction > 0, self.upper - x, x - self.lower), 0.0)
+
+    def _solve(self, solver: Callable[..., Array], direction: Array, x: Array) -> Array:
+        wish, room = flat_rows(jnp.abs(direction)), flat_rows(self._room(x, direction))
+        return jax.vmap(solver)(wish, room, jnp.broadcast_to(self.eps, len(x))).reshape(x.shape)
+
+    @abstractmethod
+    def _norm(self, v: Array) -> Array: ...
+
+    @abstractmethod
+    def _shrink(self, wish: Array, room: Array, eps: Array) -> Array: ...
+
+    @abstractmethod
+    def _spend(self, gain: Array, room: Array, eps: Array) -> Array: ...
+
+    @abstractmethod
+    def _sample_unit_ball(self, key: Array, size: int) -> Array: ...
+
+
+class Linf(Threat):
+    """Every feature may change by at most eps."""
+
+    order, dual_order = math.inf, 1.0
+
+    def project(self, x_adv: Array, x: Array) -> Array:
+        # Both limits are constant through an attack, so its loop is left with one clip.
+        eps = per_row(self.eps, x)
+        return jnp.clip(x_adv, self.clip(_move(x, -1.0, eps)), self.clip(_move(x, 1.0, eps)))
+
+    def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
+        return self.project(x_adv + per_row(length, x) * jnp.sign(gradient), x)
+
+    def _norm(self, v: Array) -> Array:
+        return jnp.max(jnp.abs(v))
+
+    def _shrink(self, wish: Array, room: Array, eps: Array) -> Array:
+        return jnp.minimum(wish, jnp.minimum(room, eps))
+
+    def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
+        return jnp.minimum(room, eps)
+
+    def _sample_unit_ball(self, key: Array, size: int) -> Array:
+        return jax.random.uniform(key, (size,), jnp.float32, -1.0, 1.0)
+
+
+class L2(Threat):
+    """The Euclidean length of the change is at most eps."""
+
+    order, dual_order = 2.0, 2.0
+
+    def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
+        direction = self.unit(gradient)
+        # Features pressed against the box cannot move, so the others make up the length.
+        movable = self.norm(jnp.where(self._room(x_adv, direction) > 0, direction, 0.0))
+        return self.project(x_adv + per_row(length / jnp.maximum(movable, 1e-6), x) * direction, x)
+
+    def _norm(self, v: Array) -> Array:
+        return geometry.l2_norm(v)
+
+    def _shrink(self, wish: Array, room: Array, eps: Array) -> Array:
+        return geometry.scale_into_l2(wish, room, eps, limit=1.0)
+
+    def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
+        return geometry.scale_into_l2(geometry.unit_peak(gain), room, eps)
+
+    def _sample_unit_ball(self, key: Array, size: int) -> Array:
+        # Dropping two coordinates of a uniform point on a sphere leaves one uniform in the ball.
+        draw = jax.random.normal(key, (size + 2,), jnp.float32)
+        return draw[:size] / jnp.linalg.norm(draw)
+
+
+class L1(Threat):
+    """The absolute changes sum to at most eps."""
+
+    order, dual_order = 1.0, math.inf
+
+    def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
+        # The textbook step moves one feature and the projection then thins all the others.
+        # Heading for the best vertex of the feasible set (a Frank-Wolfe step) wastes nothing.
+        heading = self.extreme(gradient, x) - x_adv
+        distance = self.norm(heading)
+        share = jnp.where(distance > length, length / distance, 1.0)
+        return self.clip(x_adv + per_row(share, x) * heading)
+
+    def _norm(self, v: Array) -> Array:
+        return jnp.sum(jnp.abs(v))
+
+    def _shrink(self, wish: Array, room: Array, eps: Array) -> Array:
+        return geometry.shrink_into_l1(wish, room, eps)
+
+    def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
+        return geometry.spend_l1(gain, room, eps)
+
+    def _sample_unit_ball(self, key: Array, size: int) -> Array:
+        draw = jax.random.laplace(key, (size + 1,), jnp.float32)
+        return draw[:size] / jnp.sum(jnp.abs(draw))
+
+
+NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1}
+
+
+def _leaf(name: str, value: Any) -> Any:
+    """Always float32, so that 0.1, np.float32(0.1) and 1 share one trace."""
+    if is_traced(value):
+        return jnp.asarray(value, jnp.float32)
+    try:
+        return np.array(value, np.float32)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numeric, got {value!r}") from None
+
+
+def _move(x: Array, direction: Array | float, sizes: Array) -> Array:
+    """x + sign(direction) * sizes, rounded towards x so that rounding never leaves the ball."""
+    moved = x + jnp.sign(direction) * sizes
+    return jnp.where(jnp.abs(moved - x) > sizes, jnp.nextafter(moved, x), moved)

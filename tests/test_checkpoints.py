@@ -1,0 +1,100 @@
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+from flax import nnx
+from toys import uniform
+
+import jaxrobust as jrb
+
+X = uniform(4, 8, 8, 1)
+STORED = Path(__file__).parent / "data"
+
+
+@pytest.mark.parametrize("architecture", jrb.nets.ARCHITECTURES.values())
+def test_a_built_in_network_is_rebuilt_and_trains_on(tmp_path, architecture):
+    net = architecture((8, 8, 1), 3, dropout=0.3, rngs=nnx.Rngs(1))
+    net.output.kernel.set_value(np.asfortranarray(net.output.kernel[...]))
+    jrb.save_net(tmp_path / "new folder" / "net", net)
+    loaded = jrb.load_net(tmp_path / "new folder" / "net")
+    assert loaded.config == net.config
+    np.testing.assert_array_equal(loaded(X), jrb.as_model(net)(X))
+    a, b = (jrb.train(start, X, [0, 1, 2, 0], epochs=1) for start in (net, loaded))
+    np.testing.assert_array_equal(a(X), b(X))
+
+
+def test_a_custom_network_needs_a_template(tmp_path):
+    net = nnx.Linear(3, 2, param_dtype="bfloat16", rngs=nnx.Rngs(0))
+    jrb.save_net(tmp_path / "net", net)
+    with pytest.raises(jrb.InputError, match="like=net"):
+        jrb.load_model(tmp_path / "net")
+    with pytest.raises(jrb.InputError, match=r"net/kernel has shape \(3, 2\), not \(4, 2\)"):
+        jrb.load_net(tmp_path / "net", nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    loaded = jrb.load_net(tmp_path / "net", nnx.Linear(3, 2, rngs=nnx.Rngs(1)))
+    np.testing.assert_array_equal(loaded.kernel[...], net.kernel[...])
+
+
+def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
+    path, net = tmp_path / "net", nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    path.write_bytes(b"earlier")
+    with pytest.raises(jrb.InputError, match="already exists"):
+        jrb.save_net(path, net)
+
+    def disk_full(_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="disk full"):
+        jrb.save_net(path, net, overwrite=True)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+def with_metadata(metadata):
+    return safetensors.numpy.save({"net/a": np.zeros(1)}, {"jaxrobust": json.dumps(metadata)})
+
+
+HUGE = {"name": "fc", "config": {"hidden": [10**6, 10**6]}}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (lambda: b"", "truncated"),
+        (lambda: (STORED / "version1.safetensors").read_bytes()[:-5], "truncated"),
+        (lambda: pickle.dumps({"weights": [1.0]}), "not a safetensors file"),
+        (lambda: safetensors.numpy.save({"a": np.zeros(1)}), "not a jaxrobust checkpoint"),
+        (lambda: with_metadata([]), "damaged metadata"),
+        (lambda: with_metadata({"version": 99}), "upgrade jaxrobust"),
+        (lambda: with_metadata({"version": 1, "architecture": {"name": "x"}}), "unknown arch"),
+        (lambda: with_metadata({"version": 1, "architecture": HUGE}), "does not fit"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, content, cause):
+    (tmp_path / "file").write_bytes(content())
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.load_model(tmp_path / "file")
+
+
+def test_a_version_1_file_still_loads_and_resumes(tmp_path):
+    """The stored file is the first epoch of this run. Never regenerate it."""
+    path = shutil.copy(STORED / "version1.safetensors", tmp_path)
+    expected = json.loads((STORED / "version1.json").read_text())
+    x = np.float32(np.arange(256).reshape(4, 8, 8, 1) % 17 / 16)
+    np.testing.assert_allclose(jrb.load_model(path)(x), expected["saved"], atol=1e-5)
+    net = jrb.train(
+        jrb.load_net(STORED / "version1-start.safetensors"),
+        x,
+        [0, 1, 2, 0],
+        jrb.training.SaddlePoint(jrb.Linf(0.1), jrb.attacks.FGSM()),
+        optimizer=optax.adam(0.01),
+        epochs=2,
+        checkpoint=path,
+        resume=True,
+    )
+    np.testing.assert_allclose(net(x), expected["resumed"], atol=1e-4)

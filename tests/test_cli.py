@@ -1,0 +1,109 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+import time
+
+import matplotlib.image
+import numpy as np
+import pytest
+import safetensors.numpy
+from toys import write_idx_folder
+
+import jaxrobust as jrb
+from jaxrobust.cli import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, digit_net, digits):
+    """Runs a command in a folder that holds `net` and a small data set, `few`."""
+    monkeypatch.chdir(tmp_path)
+    jrb.save_net("net", digit_net)
+    write_idx_folder(tmp_path / "few", digits[0][:200], digits[1][:200])
+
+    def run(command, status=0):
+        assert main(shlex.split(command)) == status
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    return run
+
+
+def test_demo(cli, tmp_path):
+    (tmp_path / "jaxrobust-demo").mkdir()
+    table = cli("demo")
+    standard, robust = (
+        [float(n) for n in re.search(rf"{name} +([\d.]+)% +([\d.]+)%", table).groups()]
+        for name in ("standard", "robust")
+    )
+    assert standard[1] < 15
+    assert robust[0] >= 95
+    assert robust[1] > 70
+    assert matplotlib.image.imread("jaxrobust-demo-2/examples.png").std() > 0.1
+    summary = json.loads(cli("attack jaxrobust-demo-2/robust.safetensors --steps 50 --json"))
+    assert 100 * summary["robust_accuracy"] == pytest.approx(robust[1], abs=0.06)
+    assert "already exists" in cli("demo --out jaxrobust-demo-2", status=1)
+
+
+def test_attack_saves_what_the_library_returns(cli, digit_net, digits):
+    summary = json.loads(cli("attack net --norm l2 --eps 255/255 --limit 50 --out adv.npz --json"))
+    expected = jrb.run_attack(digit_net, digits[0][:50], digits[1][:50], jrb.L2(1))
+    np.testing.assert_array_equal(np.load("adv.npz")["x_adv"], expected.x_adv)
+    assert summary["robust_accuracy"] == expected.robust_accuracy
+    assert "robust" not in cli("attack net --attack fgsm --target 3 --limit 50")
+
+
+def test_eps_alone_asks_for_robust_training(cli):
+    cli("train --data few --init net --eps 0.1 --out robust")
+    cli("train --data few --init net --out plain")
+    robust, plain = (
+        json.loads(cli(f"attack {name} --data few --json"))["robust_accuracy"]
+        for name in ("robust", "plain")
+    )
+    assert robust > plain + 0.1
+
+
+def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
+    command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 150 --out"
+    arguments = [sys.executable, "-m", "jaxrobust", *command.split(), "killed"]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
+        while not (tmp_path / "killed").exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert "epoch 150" in cli(f"{command} killed --resume")
+    cli(f"{command} unbroken")
+    np.testing.assert_equal(*map(safetensors.numpy.load_file, ("killed", "unbroken")))
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("attack net --eps -0.1", "eps must be zero or positive"),
+        ("attack net --norm l2", "needs --eps"),
+        ("attack net --target 10", "0 to 9"),
+        ("attack net --limit -1", "--limit"),
+        ("attack net --attack fgsm --steps 3", "--steps does not apply to fgsm"),
+        ("attack net --out net", "already exists"),
+        ("attack net --out net/result.npz", "not a writable folder"),
+        ("attack net --data nowhere", "nowhere does not exist"),
+        ("attack missing", "missing does not exist"),
+        ("attack few/t10k-images-idx3-ubyte", "not a safetensors file"),
+        ("train --data few --out net", "already exists"),
+        ("train --data few --out net --resume", "no training run"),
+        ("train --data few --out new --objective standard --eps 0.1", "do not apply"),
+        ("train --data few --out new --dropout 1", "dropout"),
+        ("train --data few --out new --learning-rate 1e30", "diverged"),
+    ],
+)
+def test_errors_take_one_line(cli, command, cause):
+    (line,) = cli(command, status=1).splitlines()
+    assert line.startswith("error: ")
+    assert cause in line
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxrobust", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--resume" in done.stdout
+    assert not re.search(r"\| +jax$", done.stderr, re.MULTILINE)

@@ -1,0 +1,156 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from scipy import special
+from toys import uniform
+
+import jaxrobust as jrb
+from jaxrobust.training import Recipe, SaddlePoint, Standard, TrainState, train_step
+
+X = uniform(50, 6)
+Y = (X[:, 0] > X[:, 1]).astype(np.int32)
+KEY, SGD, ADAM = jax.random.key(0), optax.sgd(0.5), optax.adam(1e-2)
+ROBUST = SaddlePoint(jrb.Linf(0.05))
+
+
+def logistic(seed=0):
+    return jrb.nets.LogisticRegression((6,), 2, rngs=nnx.Rngs(seed))
+
+
+def custom():
+    rngs = nnx.Rngs(0)
+    hidden = nnx.Linear(6, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0.9, rngs=rngs), nnx.relu
+    return nnx.Sequential(*hidden, nnx.Dropout(0.2, rngs=rngs), nnx.Linear(8, 2, rngs=rngs))
+
+
+def weights(net):
+    return nnx.to_pure_dict(nnx.state(net, nnx.Not(nnx.RngState)))
+
+
+@pytest.mark.parametrize(
+    ("objective", "eps"), [(Standard(), 0), (SaddlePoint(jrb.Linf(0.2, None)), 0.05)]
+)
+def test_one_step_matches_the_gradient_by_hand(objective, eps):
+    net = logistic()
+    w, sign = np.asarray(net.output.kernel[:, 0]), 2.0 * Y - 1
+    recipe = Recipe(objective, ramp_steps=4.0, weight_decay=0.1, l1_decay=0.01)
+    state, loss = train_step(TrainState.create(net, SGD), recipe, X, Y, KEY)
+    worst = X - eps * np.outer(sign, np.sign(w))
+    penalty = 0.1 * w @ w + 0.01 * np.abs(w).sum()
+    assert loss == pytest.approx(np.logaddexp(0, -sign * (worst @ w)).mean() + penalty, rel=1e-5)
+    gradient = (special.expit(worst @ w) - Y) @ worst / len(X) + 0.2 * w + 0.01 * np.sign(w)
+    np.testing.assert_allclose(state.net.output.kernel[:, 0], w - 0.5 * gradient, atol=1e-6)
+
+
+def test_batch_statistics_move_once_a_step_and_not_during_the_attack():
+    net = custom()
+    state, _ = train_step(TrainState.create(net, SGD), Recipe(SaddlePoint(jrb.Linf(0))), X, Y, KEY)
+    expected = 0.1 * net.layers[0](X).mean(axis=0)
+    np.testing.assert_allclose(state.net.layers[1].mean[...], expected, atol=1e-6)
+    assert not net.layers[1].mean[...].any()
+
+
+def test_dropout_draws_afresh_each_step():
+    state, losses = TrainState.create(custom(), optax.sgd(0.0)), []
+    for _ in range(3):
+        state, loss = train_step(state, Recipe(Standard()), X, Y, KEY)
+        losses.append(float(loss))
+    assert len(set(losses)) == 3
+
+
+@pytest.mark.parametrize("optimizer", [ADAM, optax.adamw(1e-2), optax.lbfgs()])
+def test_learns_with_any_optimizer(optimizer):
+    net = jrb.train(logistic(), X, Y, optimizer=optimizer, epochs=300)
+    assert jrb.accuracy(net, X, Y) >= 0.9
+
+
+def test_seeded_and_repeatable():
+    a, b, c = (
+        weights(jrb.train(custom(), X, Y, ROBUST, optimizer=ADAM, epochs=2, batch_size=16, seed=s))
+        for s in (0, 0, 1)
+    )
+    chex.assert_trees_all_equal(a, b)
+    assert not np.allclose(a["layers"][0]["kernel"], c["layers"][0]["kernel"])
+
+
+def test_new_weights_eps_ramp_and_ragged_batches_compile_nothing(compilations):
+    jrb.train(logistic(), X[:32], Y[:32], ROBUST, optimizer=ADAM, epochs=1, batch_size=16)
+    net, objective = logistic(1), SaddlePoint(jrb.Linf(1))
+    with compilations() as seen:
+        jrb.train(net, X, Y, objective, optimizer=ADAM, epochs=3, batch_size=16, ramp_epochs=2)
+    assert seen == []
+
+
+def test_robust_training_hardens_a_network(digit_net, digits):
+    threat, train_set = jrb.Linf(0.1), jrb.load_data("mnist-sample", "train")
+    robust = jrb.train(digit_net, *train_set, SaddlePoint(threat), epochs=4, learning_rate=5e-3)
+    assert jrb.run_attack(digit_net, *digits, threat).robust_accuracy < 0.1
+    assert jrb.run_attack(robust, *digits, threat).robust_accuracy > 0.55
+
+
+@pytest.mark.parametrize("stop_after", [1, 3, 4, 6, 11])
+def test_resumes_from_any_step_to_the_same_weights(tmp_path, monkeypatch, stop_after):
+    options = {"optimizer": ADAM, "epochs": 3, "batch_size": 16, "ramp_epochs": 2}
+    unbroken = jrb.train(custom(), X, Y, ROBUST, **options)
+    options |= {"checkpoint": tmp_path / "run", "checkpoint_seconds": 0, "resume": True}
+
+    def dying_step(state, *rest):
+        if state.step == stop_after:
+            raise KeyboardInterrupt
+        return train_step(state, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxrobust.training.loop.train_step", dying_step)
+        with pytest.raises(KeyboardInterrupt):
+            jrb.train(custom(), X, Y, ROBUST, **options)
+    resumed = jrb.train(custom(), X, Y, ROBUST, **options)
+    chex.assert_trees_all_equal(weights(resumed), weights(unbroken))
+    chex.assert_trees_all_equal(weights(jrb.load_net(tmp_path / "run", custom())), weights(resumed))
+
+
+def test_another_run_neither_resumes_nor_overwrites(tmp_path):
+    run = {"net": logistic(), "x": X, "y": Y, "objective": ROBUST, "checkpoint": tmp_path / "run"}
+    jrb.train(**run)
+    saved = run["checkpoint"].read_bytes()
+    for change, cause in [
+        ({"resume": False}, "already exists"),
+        ({"seed": 1}, "seed = 0"),
+        ({"epochs": 11}, "epochs = 10"),
+        ({"y": 1 - Y}, "data"),
+        ({"net": logistic(1)}, "initial_weights"),
+        ({"objective": SaddlePoint(jrb.Linf(0.1))}, "objective.threat.eps = 0.05"),
+    ]:
+        with pytest.raises(jrb.InputError, match=cause):
+            jrb.train(**{**run, "resume": True, **change})
+    assert run["checkpoint"].read_bytes() == saved
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
+    blows_up = optax.sgd(lambda step: jnp.where(step < 2, 0.5, jnp.inf))
+    with pytest.raises(jrb.TrainingDiverged, match=r"step 3.*last good step, 2"):
+        jrb.train(logistic(), X, Y, optimizer=blows_up, checkpoint=tmp_path / "run")
+    good = jrb.train(logistic(), X, Y, optimizer=SGD, epochs=2)
+    np.testing.assert_allclose(jrb.load_model(tmp_path / "run")(X), good(X), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"x": X * 255, "objective": ROBUST}, "outside the bounds"),
+        ({"y": Y * 2}, "0 to 1"),
+        ({"x": X[:0], "y": Y[:0]}, "number of training examples"),
+        ({"objective": SaddlePoint(jrb.L2())}, "finite eps"),
+        ({"objective": jrb.L2(1)}, "expected an objective"),
+        ({"epochs": 0}, "epochs"),
+        ({"ramp_epochs": 11}, "would not reach eps"),
+        ({"learning_rate": -1}, "learning_rate"),
+        ({"resume": True}, "needs the checkpoint"),
+    ],
+)
+def test_bad_input(change, cause):
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.train(**{"net": logistic(), "x": X, "y": Y, **change})
