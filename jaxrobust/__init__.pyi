@@ -1,5 +1,7 @@
 from . import attacks as attacks
+from . import linear as linear
 from . import losses as losses
+from . import metrics as metrics
 from . import nets as nets
 from . import report as report
 from . import training as training

@@ -98,11 +98,23 @@ class Threat(ABC):
     def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
         """Take a steepest-ascent step of the given length from `x_adv`, staying feasible."""
 
-    def _room(self, x: Array, direction: Array) -> Array:
+    def room(self, x: Array, direction: Array) -> Array:
+        """How far the box lets each feature move along the sign of `direction`."""
         return jnp.maximum(jnp.where(direction > 0, self.upper - x, x - self.lower), 0.0)
 
+    def reach(self, x: Array) -> Array:
+        """The distance to the farthest corner of the box; huge but finite without one."""
+        return self.norm(jnp.minimum(jnp.maximum(self.upper - x, x - self.lower), 1e15))
+
+    def slope(self, gradient: Array, x: Array) -> Array:
+        """The most that a linear function gains per unit of distance, moving within the box."""
+        movable = flat_rows(jnp.where(self.room(x, gradient) > 0, gradient, 0.0))
+        if self.dual_order == 2:
+            return jax.vmap(geometry.l2_norm)(movable)
+        return jnp.linalg.norm(movable, self.dual_order, axis=1)
+
     def _solve(self, solver: Callable[..., Array], direction: Array, x: Array) -> Array:
-        wish, room = flat_rows(jnp.abs(direction)), flat_rows(self._room(x, direction))
+        wish, room = flat_rows(jnp.abs(direction)), flat_rows(self.room(x, direction))
         return jax.vmap(solver)(wish, room, jnp.broadcast_to(self.eps, len(x))).reshape(x.shape)
 
     @abstractmethod
@@ -152,7 +164,7 @@ class L2(Threat):
     def ascend(self, x_adv: Array, x: Array, gradient: Array, length: Array) -> Array:
         direction = self.unit(gradient)
         # Features pressed against the box cannot move, so the others make up the length.
-        movable = self.norm(jnp.where(self._room(x_adv, direction) > 0, direction, 0.0))
+        movable = self.slope(direction, x_adv)
         return self.project(x_adv + per_row(length / jnp.maximum(movable, 1e-6), x) * direction, x)
 
     def _norm(self, v: Array) -> Array:

@@ -14,6 +14,9 @@ ATTACKS = {
     "fgsm": attacks.FGSM(),
     "fast-gradient": attacks.FastGradient(),
     "iterative-sign": attacks.IterativeSign(),
+    "fmn": attacks.FMN(),
+    "lbfgs": attacks.LBFGS(),
+    "first-success": attacks.FirstSuccess(),
 }
 EPS = {jrb.Linf: 0.2, jrb.L2: 0.4, jrb.L1: 0.7}
 N, D = 16, 6
@@ -35,6 +38,14 @@ def network(weights=None, scale=1.0, smooth=1.0):
 
 
 Y = labels_of(network(), X)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_quickly():
+    """These models are tiny, so compilation is nearly all of the time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(params=ATTACKS, scope="module")

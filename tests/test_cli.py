@@ -54,8 +54,15 @@ def test_attack_saves_what_the_library_returns(cli, digit_net, digits):
     assert "robust" not in cli("attack net --attack fgsm --target 3 --limit 50")
 
 
-def test_eps_alone_asks_for_robust_training(cli):
-    cli("train --data few --init net --eps 0.1 --out robust")
+def test_minimum_norm_needs_no_eps(cli):
+    summary = json.loads(cli("attack net --attack fmn --norm l2 --limit 16 --json --out adv.npz"))
+    assert (summary["eps"], summary["failures"]) == (None, 0)
+    assert summary["median_distance"] == np.median(np.load("adv.npz")["distance"])
+
+
+@pytest.mark.parametrize("option", ["--eps 0.1", "--objective trades --beta 3", "--objective fast"])
+def test_robust_training(cli, option):
+    cli(f"train --data few --init net {option} --out robust")
     cli("train --data few --init net --out plain")
     robust, plain = (
         json.loads(cli(f"attack {name} --data few --json"))["robust_accuracy"]

@@ -1,6 +1,22 @@
 """Attacks. Each is called as `attack(model, x, y, threat, key=key, target=None)`."""
 
 from jaxrobust.attacks.base import Attack, AttackResult, Problem
+from jaxrobust.attacks.boundary import MinimumNormAttack
+from jaxrobust.attacks.first_success import FirstSuccess
+from jaxrobust.attacks.fmn import FMN
+from jaxrobust.attacks.lbfgs import LBFGS
 from jaxrobust.attacks.pgd import FGSM, PGD, FastGradient, IterativeSign
 
-__all__ = ["FGSM", "PGD", "Attack", "AttackResult", "FastGradient", "IterativeSign", "Problem"]
+__all__ = [
+    "FGSM",
+    "FMN",
+    "LBFGS",
+    "PGD",
+    "Attack",
+    "AttackResult",
+    "FastGradient",
+    "FirstSuccess",
+    "IterativeSign",
+    "MinimumNormAttack",
+    "Problem",
+]

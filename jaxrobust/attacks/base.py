@@ -120,7 +120,11 @@ def value_and_gradient(objective: Objective, x: Array) -> tuple[Array, Array, Ar
     """Return values, successes and input gradients, the last made finite."""
     values, pull_back, success = jax.vjp(objective, x, has_aux=True)
     (gradient,) = pull_back(jnp.ones_like(values))
-    return values, success, jnp.nan_to_num(gradient, posinf=1e30, neginf=-1e30)
+    return values, success, finite(gradient)
+
+
+def finite(gradient: Array) -> Array:
+    return jnp.nan_to_num(gradient, posinf=1e30, neginf=-1e30)
 
 
 @jax.jit

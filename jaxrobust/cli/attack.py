@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from jaxrobust import attacks
 from jaxrobust.cli import common, options
 from jaxrobust.evaluate import accuracy, run_attack
+from jaxrobust.threats import NORMS
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
     "pgd": attacks.PGD,
     "fgsm": attacks.FGSM,
     "fast-gradient": attacks.FastGradient,
     "iterative-sign": attacks.IterativeSign,
+    "fmn": attacks.FMN,
+    "lbfgs": attacks.LBFGS,
+    "first-success": attacks.FirstSuccess,
 }
 
 
@@ -23,7 +29,9 @@ def run(command: options.Attack) -> None:
         step_size=command.step_size,
         restarts=command.restarts,
     )
-    threat = common.threat_of(command)
+    nearest = isinstance(attack, attacks.MinimumNormAttack)
+    uncapped = nearest and command.eps is None
+    threat = NORMS[command.norm]() if uncapped else common.threat_of(command)
     model, x, y = common.load_evaluation(command)
     result = run_attack(
         model, x, y, threat, attack, command.target, command.seed, batch_size=command.batch_size
@@ -31,10 +39,14 @@ def run(command: options.Attack) -> None:
     summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
     summary |= {"examples": len(x), "clean_accuracy": accuracy(model, x, y)}
     caveat = ""
-    if command.target is None:
-        summary["robust_accuracy"] = result.robust_accuracy
-        caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
-    else:
+    if nearest:
+        summary["failures"] = int((~result.success).sum())
+        summary["median_distance"] = float(np.median(result.distance))
+        caveat = "Distances are upper bounds: nearer examples may exist."
+    if command.target is not None:
         # Missing a target says nothing of robustness: the example may be wrong in another way.
         summary |= {"target": command.target, "success_rate": float(result.success.mean())}
+    elif not uncapped:
+        summary["robust_accuracy"] = result.robust_accuracy
+        caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
     common.finish_evaluation(command, summary, {**vars(result), "y": y}, caveat)

@@ -81,10 +81,12 @@ class Train(Ball, Common):
     """The architecture; fc by default."""
     init: Path | None = None
     """Start from this checkpoint's network instead of a new one."""
-    objective: Literal["standard", "pgd"] | None = None
+    objective: Literal["standard", "pgd", "trades", "fast"] | None = None
     """By default pgd if an attack option such as --eps is given, and otherwise standard."""
     steps: int | None = None
     """Attack steps per batch; 4 by default."""
+    beta: float | None = None
+    """The weight of robustness in trades; 6 by default."""
     ramp_epochs: float = 1.0
     """eps grows from 0 over this many epochs, or over half the run if that is shorter."""
     epochs: int = 10
@@ -105,8 +107,10 @@ class Train(Ball, Common):
 class Attack(Ball, Evaluation):
     """Attack a classifier and report how much of its accuracy survives."""
 
-    attack: Literal["pgd", "fgsm", "fast-gradient", "iterative-sign"] = "pgd"
-    """The method."""
+    attack: Literal[
+        "pgd", "fgsm", "fast-gradient", "iterative-sign", "fmn", "lbfgs", "first-success"
+    ] = "pgd"
+    """The method. The last three look for the nearest example, and need no --eps."""
     steps: int | None = None
     """Steps per run; by default the method's own."""
     step_size: Number | None = None

@@ -1,5 +1,6 @@
 """`jaxrobust train`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,13 @@ from jaxrobust.evaluate import accuracy
 from jaxrobust.io.data import load_data
 from jaxrobust.io.models import load_net
 from jaxrobust.nets import ARCHITECTURES
+
+_OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
+    "standard": training.Standard,
+    "pgd": training.SaddlePoint,
+    "trades": training.TRADES,
+    "fast": training.FastAdversarial,
+}
 
 
 def run(command: options.Train) -> None:
@@ -41,15 +49,18 @@ def run(command: options.Train) -> None:
 
 
 def _objective(command: options.Train) -> training.Objective:
-    wants_attack = command.eps is not None or command.steps is not None or command.norm != "linf"
-    name = command.objective or ("pgd" if wants_attack else "standard")
-    if name == "standard":
-        if wants_attack:
-            raise InputError("--eps, --norm and --steps do not apply to the standard objective")
-        return training.Standard()
-    steps = 4 if command.steps is None else command.steps
-    check_count("--steps", steps)
-    return training.SaddlePoint(common.threat_of(command), PGD(steps, relative_step=2 / steps))
+    robust = command.eps is not None or command.steps is not None or command.norm != "linf"
+    name = command.objective or ("pgd" if robust else "standard")
+    if name == "standard" and robust:
+        raise InputError("--eps, --norm and --steps do not apply to the standard objective")
+    threat = None if name == "standard" else common.threat_of(command)
+    attack = None
+    if command.steps is not None:
+        if name == "fast":
+            raise InputError("--steps does not apply to fast, which takes one")
+        check_count("--steps", command.steps)
+        attack = PGD(command.steps, relative_step=2 / command.steps)
+    return common.build(name, _OBJECTIVES[name], threat=threat, attack=attack, beta=command.beta)
 
 
 def _network(command: options.Train, x: np.ndarray, y: np.ndarray) -> Any:

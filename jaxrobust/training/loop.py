@@ -130,6 +130,8 @@ def train(
 def _check_data(net: nnx.Module, x: Any, y: Any, objective: Objective) -> tuple[Any, Any]:
     if not callable(objective) or isinstance(objective, type):
         raise InputError(f"expected an objective such as SaddlePoint(threat), got {objective!r}")
+    if hasattr(objective, "check"):
+        objective.check()
     threat = getattr(objective, "threat", None)
     x = checks.check_inputs(x, threat)
     if threat is not None:

@@ -1,0 +1,65 @@
+"""Small gradient steps until the first success."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple, get_args
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust import losses
+from jaxrobust.arrays import where_rows
+from jaxrobust.attacks.base import Problem, value_and_gradient
+from jaxrobust.attacks.boundary import BISECTIONS, Boundary, MinimumNormAttack, linear_distance
+from jaxrobust.attacks.pgd import Direction, take_step
+from jaxrobust.errors import check_choice, check_count, check_positive
+
+
+class _Walk(NamedTuple):
+    before: Array
+    current: Array
+    done: Array
+    queries: Array
+
+
+@dataclass(frozen=True)
+class FirstSuccess(MinimumNormAttack):
+    """Walk uphill until the prediction gives way, then bisect the last step.
+
+    Args:
+        steps: The most steps to take.
+        step_size: A constant step length. By default it starts at a thirtieth of the linearised
+            distance to the boundary and grows by 2% a step, so that far boundaries are reached.
+        loss: As for `PGD`.
+        direction: As for `PGD`.
+    """
+
+    steps: int = 300
+    _: KW_ONLY
+    step_size: float | None = None
+    loss: losses.Loss = losses.log_odds
+    direction: Direction = "steepest"
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_choice("direction", self.direction, get_args(Direction))
+        if self.step_size is not None:
+            check_positive("step_size", self.step_size)
+
+    def search(self, problem: Problem) -> tuple[Array, Array]:
+        x, threat, boundary = problem.x, problem.threat, Boundary.of(problem)
+        estimate = linear_distance(threat, x, boundary.margin + boundary.slack, boundary.gradient)
+        first_length = jnp.minimum(estimate, jnp.minimum(threat.eps, threat.reach(x) / 10)) / 30
+
+        def step(walk: _Walk) -> _Walk:
+            _, done, gradient = value_and_gradient(boundary.objective(self.loss), walk.current)
+            length = first_length * 1.02 ** jnp.minimum(walk.queries, 500).astype(jnp.float32)
+            if self.step_size is not None:
+                length = jnp.full_like(length, self.step_size)
+            local = threat.with_eps(length)
+            moved = take_step(self.direction, local, walk.current, walk.current, gradient, length)
+            onward = _Walk(walk.current, threat.project(moved, x), done, walk.queries + 1)
+            return where_rows(walk.done | done, walk._replace(done=walk.done | done), onward)
+
+        start = _Walk(x, x, jnp.zeros(len(x), bool), jnp.zeros(len(x), jnp.int32))
+        walk = lax.while_loop(lambda w: jnp.any(~w.done & (w.queries < self.steps)), step, start)
+        return boundary.bisect(walk.before, walk.current), 1 + walk.queries + walk.done + BISECTIONS

@@ -1,0 +1,94 @@
+"""The fast minimum-norm attack (Pintor et al., arXiv:2102.12827)."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust import losses
+from jaxrobust.arrays import where_rows
+from jaxrobust.attacks.base import Problem, value_and_gradient
+from jaxrobust.attacks.boundary import (
+    BISECTIONS,
+    Boundary,
+    MinimumNormAttack,
+    Nearest,
+    against,
+    linear_distance,
+    rank_rivals,
+)
+from jaxrobust.errors import check_count
+
+# The first and last values of the cosine schedules, as shares of the current radius.
+_STEP_LENGTH = 1.0, 0.01
+_RADIUS_CHANGE = 0.25, 0.001
+_FEWEST_TRIAL_STEPS = 10
+
+
+@dataclass(frozen=True)
+class FMN(MinimumNormAttack):
+    """Ascend the margin inside a ball that shrinks after a success and grows after a failure.
+
+    Unlike the paper's, the steps are the threat's steepest, sized by the current radius, and the
+    projection respects the box, so there is no step size to tune.
+
+    Args:
+        steps: Gradient steps in all.
+        rivals: Untargeted, up to half the steps try this many near classes, and the rest refine
+            the best. The runner-up class often does not have the nearest boundary.
+    """
+
+    steps: int = 100
+    _: KW_ONLY
+    rivals: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
+        check_count("rivals", self.rivals)
+
+    def search(self, problem: Problem) -> tuple[Array, int]:
+        boundary, nearest = Boundary.of(problem), Nearest.none(problem.x)
+        if problem.target is not None:
+            nearest = _descend(boundary, losses.margin, nearest, self.steps)
+            return boundary.bisect(problem.x, nearest.x), 1 + self.steps + BISECTIONS
+        rivals = rank_rivals(problem, problem.threat)
+        trials = min(self.rivals, len(rivals), self.steps // (2 * _FEWEST_TRIAL_STEPS))
+        trials = trials if trials > 1 else 0
+        trial_steps = self.steps // (2 * max(trials, 1))
+
+        def run(index: Array, state: tuple[Nearest, Array]) -> tuple[Nearest, Array]:
+            best, winner = state
+            last = index == trials
+            rival = jnp.where(last, winner, rivals[index])
+            start = where_rows(last & jnp.isfinite(best.distance), best, nearest)
+            steps = jnp.where(last, self.steps - trials * trial_steps, trial_steps)
+            found = _descend(boundary, against(rival), start, steps)
+            better = (found.distance < best.distance) | last
+            return where_rows(better, (found, rival), state)
+
+        best, _ = lax.fori_loop(0, trials + 1, run, (nearest, rivals[0]))
+        return boundary.bisect(problem.x, best.x), 1 + len(rivals) + self.steps + BISECTIONS
+
+
+def _descend(boundary: Boundary, loss: losses.Loss, start: Nearest, steps: Array | int) -> Nearest:
+    problem = boundary.problem
+    x, threat = problem.x, problem.threat
+    cap = jnp.minimum(threat.eps, threat.reach(x))
+
+    def step(index: Array, state: tuple[Array, Array, Nearest]) -> tuple[Array, Array, Nearest]:
+        x_adv, radius, nearest = state
+        gain, success, gradient = value_and_gradient(boundary.objective(loss), x_adv)
+        nearest = nearest.update(problem, x_adv, success)
+        cosine = (1 + jnp.cos(jnp.pi * jnp.float32(index / steps))) / 2
+        length, change = (end + (top - end) * cosine for top, end in (_STEP_LENGTH, _RADIUS_CHANGE))
+        remaining = linear_distance(threat, x_adv, boundary.slack - gain, gradient)
+        # Until the first success, overshoot the linearised boundary: coming back from outside
+        # meets ReLUs that are off near the input.
+        remaining = jnp.where(jnp.isfinite(nearest.distance), 0.0, 2 * remaining)
+        grown = radius * (1 + change) + remaining
+        radius = jnp.where(success, jnp.minimum(radius * (1 - change), nearest.distance), grown)
+        ball = threat.with_eps(jnp.minimum(radius, cap))
+        length = jnp.maximum(length * ball.eps, remaining)
+        return ball.project(ball.ascend(x_adv, x, gradient, length), x), ball.eps, nearest
+
+    return lax.fori_loop(0, steps, step, (start.x, threat.norm(start.x - x), start))[2]

@@ -1,0 +1,67 @@
+"""Summaries of one run of a minimum-norm attack."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.attacks import AttackResult
+from jaxrobust.errors import InputError
+from jaxrobust.threats import Threat
+
+
+def accuracy_curve(result: AttackResult, threat: Threat, eps: Any) -> np.ndarray:
+    """The share of examples that survive at each radius in `eps`: an upper bound on the truth.
+
+    `threat` is the one that was attacked. Nothing is known past its cap, so that is refused.
+    """
+    radii = np.asarray(eps, np.float32)
+    if not (np.isfinite(radii) & (radii >= 0)).all():
+        raise InputError("eps must be finite, and zero or positive")
+    if (radii > np.min(threat.eps)).any():
+        raise InputError(f"the attack stopped at {np.min(threat.eps):g}, below {radii.max():g}")
+    distances = np.sort(np.nan_to_num(result.distance, nan=0.0, posinf=np.inf))
+    return 1 - np.searchsorted(distances, radii, side="right") / len(distances)
+
+
+def distortion(x: Any, result: AttackResult) -> dict[str, np.ndarray]:
+    """Each example's perturbation in several measures, all infinite where the attack failed."""
+    x = checks.check_inputs(x)
+    if x.shape != result.x_adv.shape:
+        raise InputError(f"x has shape {x.shape}, and the attacked inputs {result.x_adv.shape}")
+    size = math.prod(x.shape[1:])
+    delta = (np.asarray(result.x_adv) - x).reshape(len(x), size)
+    l1, l2, linf = (np.linalg.norm(delta, order, axis=1) for order in (1, 2, np.inf))
+    measures = {"l1": l1, "l2": l2, "linf": linf, "rms": l2 / size**0.5}
+    measures |= {"l1_per_pixel": l1 / size, "l2_per_pixel": l2 / size}
+    return {name: np.where(result.success, values, np.inf) for name, values in measures.items()}
+
+
+@dataclass(frozen=True)
+class ClassDistortion:
+    """A failure counts as infinite: one makes the means infinite, and half make the medians so."""
+
+    examples: int
+    failures: int
+    at_zero: int
+    """Examples that met the attack's goal unperturbed. They count as 0."""
+    mean: dict[str, float]
+    median: dict[str, float]
+
+
+def class_distortion(x: Any, y: Any, result: AttackResult) -> dict[int, ClassDistortion]:
+    """The measures of `distortion`, summarised for each label in `y`."""
+    measures, y = distortion(x, result), checks.check_labels(y, len(x))
+
+    def summarise(rows: np.ndarray) -> ClassDistortion:
+        return ClassDistortion(
+            examples=int(rows.sum()),
+            failures=int(np.isinf(measures["linf"][rows]).sum()),
+            at_zero=int((measures["linf"][rows] == 0).sum()),
+            mean={name: float(values[rows].mean()) for name, values in measures.items()},
+            median={name: float(np.median(values[rows])) for name, values in measures.items()},
+        )
+
+    return {int(label): summarise(y == label) for label in np.unique(y)}
