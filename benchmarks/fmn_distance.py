@@ -17,17 +17,22 @@ x, y = (part[:500] for part in jrb.load_data("mnist-sample"))
 module, (images, labels) = to_torch(net), to_tensors(x, y)
 
 
-def peer_median(order, steps, step_size):
+def peer_distances(order, steps, step_size):
     found = fmn(module, images.contiguous(), labels, order, steps=steps, α_init=step_size).detach()
     distance = (found - images).flatten(1).norm(order, dim=1)
     # Its examples lie on the boundary to within rounding, so give them the benefit of the doubt.
     success = np.asarray(jrb.losses.margin(module(found).numpy(), y)) > -1e-3
-    return np.median(np.where(success, distance, np.inf))
+    return np.where(success, distance, np.inf)
 
 
 for steps in map(int, sys.argv[2:] or [100]):
     for threat in jrb.Linf(), jrb.L2(), jrb.L1():
-        ours = np.median(jrb.run_attack(net, x, y, threat, jrb.attacks.FMN(steps)).distance)
-        peer = min(peer_median(threat.order, steps, step_size) for step_size in (1, 10))
-        name = type(threat).__name__
-        print(f"{name:5}{steps:5} steps: {ours:.4f} against {peer:.4f}, ratio {ours / peer:.3f}")
+        ours = jrb.run_attack(net, x, y, threat, jrb.attacks.FMN(steps)).distance
+        peer = np.min([peer_distances(threat.order, steps, size) for size in (1, 10)], axis=0)
+        both = np.isfinite(ours) & np.isfinite(peer)
+        print(
+            f"{type(threat).__name__:5}{steps:5} steps: "
+            f"median {np.median(ours):.4f} against {np.median(peer):.4f}, "
+            f"failures {np.isinf(ours).sum()} against {np.isinf(peer).sum()}, "
+            f"ratio where both succeed {np.median(ours[both]) / np.median(peer[both]):.3f}"
+        )

@@ -1,8 +1,4 @@
-"""The built-in networks as PyTorch modules with the same weights, and side-by-side timing."""
-
-import statistics
-import time
-from collections.abc import Callable
+"""The built-in networks as PyTorch modules with the same weights."""
 
 import numpy as np
 import torch
@@ -40,14 +36,3 @@ def to_torch(net):
 def to_tensors(x, y):
     images = torch.tensor(x).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
     return images, torch.tensor(y).long()
-
-
-def alternate(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds per call, taking turns so that drift affects all alike. Warm up first."""
-    seconds = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in seconds.items()}

@@ -3,7 +3,8 @@
 import numpy as np
 import torchattacks
 from flax import nnx
-from peers import alternate, to_tensors, to_torch
+from peers import to_tensors, to_torch
+from timing import alternate
 
 import jaxrobust as jrb
 

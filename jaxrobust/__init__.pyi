@@ -1,11 +1,15 @@
 from . import attacks as attacks
+from . import blackbox as blackbox
+from . import certify as certify
 from . import linear as linear
 from . import losses as losses
 from . import metrics as metrics
 from . import nets as nets
 from . import report as report
 from . import training as training
+from . import transforms as transforms
 from .attacks import AttackResult as AttackResult
+from .blackbox import model_mimic as model_mimic
 from .errors import InputError as InputError
 from .errors import JaxRobustError as JaxRobustError
 from .errors import TrainingDiverged as TrainingDiverged

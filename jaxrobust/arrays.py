@@ -18,6 +18,10 @@ def where_rows(mask: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(per_row(mask, a), a, b), chosen, otherwise)
 
 
+def take_rows(rows: Any, indices: Any) -> Any:
+    return jax.tree.map(lambda a: a[indices], rows)
+
+
 def flat_rows(x: Array) -> Array:
     return jax.lax.collapse(x, 1)
 

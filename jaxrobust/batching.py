@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxrobust.arrays import take_rows
 from jaxrobust.errors import check_count
 
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
@@ -78,7 +79,3 @@ def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def take_rows(rows: Any, indices: np.ndarray) -> Any:
-    return jax.tree.map(lambda a: a[indices], rows)

@@ -41,7 +41,7 @@ def check_inputs(x: Any, threat: Threat | None = None, name: str = "x") -> np.nd
             box = "set per feature"
         raise InputError(
             f"{name} ranges over [{lowest.min()!s}, {highest.max()!s}], outside the bounds {box}: "
-            "rescale the data, or give the threat bounds=(lower, upper)"
+            "rescale the data, or pass bounds=(lower, upper)"
         )
     return x
 

@@ -45,3 +45,18 @@ def kl_divergence(reference_logits: Array, logits: Array) -> Array:
     log_p, log_q = jax.nn.log_softmax(reference_logits), jax.nn.log_softmax(logits)
     p = jnp.exp(log_p)
     return jnp.sum(p * jnp.where(p > 0, log_p - log_q, 0.0), axis=1)
+
+
+def distillation(
+    logits: Array,
+    teacher_logits: Array,
+    labels: Array,
+    label_weight: float = 0.5,
+    temperature: float = 4.0,
+) -> Array:
+    """a * cross-entropy + (1 - a) * tau^2 * KL(teacher || student), both softened by tau.
+
+    Hinton et al., arXiv:1503.02531. `teacher_logits` may be -inf where a probability is zero.
+    """
+    soft = kl_divergence(teacher_logits / temperature, logits / temperature) * temperature**2
+    return label_weight * cross_entropy(logits, labels) + (1 - label_weight) * soft

@@ -17,6 +17,7 @@ ATTACKS = {
     "fmn": attacks.FMN(),
     "lbfgs": attacks.LBFGS(),
     "first-success": attacks.FirstSuccess(),
+    "square": attacks.Square(300),
 }
 EPS = {jrb.Linf: 0.2, jrb.L2: 0.4, jrb.L1: 0.7}
 N, D = 16, 6

@@ -71,6 +71,38 @@ def test_robust_training(cli, option):
     assert robust > plain + 0.1
 
 
+@pytest.mark.parametrize(
+    "method", ["shared --max-queries 5", "square --max-queries 50", "transfer"]
+)
+def test_mimic(cli, digit_net, method):
+    summary = json.loads(cli(f"mimic net --eps 0.2 --limit 8 --json --out r.npz --method {method}"))
+    saved = np.load("r.npz")
+    assert summary["total_queries"] == saved["queries"].sum() + summary["holdout_queries"]
+    assert summary["fooled_rate"] > 0
+    assert jrb.accuracy(digit_net, saved["x_adv"], saved["y"]) == 1 - saved["success"].mean()
+
+
+def test_mimic_saves_what_was_paid_for_when_the_users_teacher_fails(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    (tmp_path / "service.py").write_text("quota = [7] * 3\nask = lambda x: [quota.pop()] * len(x)")
+    error = cli("mimic service:ask --method square --limit 2 --out r.npz", status=1)
+    assert "the teacher raised IndexError" in error
+    assert np.load("r.npz")["queries"].tolist() == [4, 1]
+
+
+def test_certify(cli, digit_net, digits):
+    command = "certify net --limit 4 --json --transform rotation=10 brightness=0:0.1"
+    fixed = json.loads(cli(f"{command} --samples 1000 --out c.npz"))
+    transform = jrb.transforms.Compose(
+        jrb.transforms.Rotation(10), jrb.transforms.Brightness(0, 0.1)
+    )
+    expected = jrb.certify.monte_carlo(digit_net, digits[0][:4], transform, 1000)
+    np.testing.assert_array_equal(np.load("c.npz")["risk_bound"], expected.risk_bound)
+    assert fixed["certified_accuracy"] == expected.certified_accuracy(digits[1][:4], 0.01) > 0
+    assert json.loads(cli(f"{command} --sequential"))["mean_samples"] < 3000
+    assert "With confidence 99.9%" in cli("certify net --limit 4 --sigma 0.25 --samples 200")
+
+
 def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
     command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 150 --out"
     arguments = [sys.executable, "-m", "jaxrobust", *command.split(), "killed"]
@@ -94,6 +126,12 @@ def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
         ("attack net --out net", "already exists"),
         ("attack net --out net/result.npz", "not a writable folder"),
         ("attack net --data nowhere", "nowhere does not exist"),
+        ("mimic nowhere:ask", "cannot import"),
+        ("mimic net --method square --holdout 5", "--holdout does not apply"),
+        ("certify net", "either --transform"),
+        ("certify net --transform spin=3", "must be one of"),
+        ("certify net --transform rotation", "cannot read rotation"),
+        ("certify net --transform blur=1 --risk 1e-4", "at least 69075"),
         ("attack missing", "missing does not exist"),
         ("attack few/t10k-images-idx3-ubyte", "not a safetensors file"),
         ("train --data few --out net", "already exists"),

@@ -6,6 +6,7 @@ from jaxrobust.attacks.first_success import FirstSuccess
 from jaxrobust.attacks.fmn import FMN
 from jaxrobust.attacks.lbfgs import LBFGS
 from jaxrobust.attacks.pgd import FGSM, PGD, FastGradient, IterativeSign
+from jaxrobust.attacks.square import Square
 
 __all__ = [
     "FGSM",
@@ -19,4 +20,5 @@ __all__ = [
     "IterativeSign",
     "MinimumNormAttack",
     "Problem",
+    "Square",
 ]

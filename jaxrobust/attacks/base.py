@@ -54,6 +54,9 @@ class Problem:
     def achieved(self, logits: Array) -> Array:
         return achieved(logits, self.y, self.target)
 
+    def feasible(self, candidate: Array) -> Array:
+        return self.threat.project(jnp.where(jnp.isfinite(candidate), candidate, self.x), self.x)
+
     def gain(self, loss: Loss, logits: Array) -> Array:
         """The value to ascend: the loss of the label, or minus the loss of the target."""
         values = loss(logits, self.y if self.target is None else self.target)
@@ -141,9 +144,8 @@ def solve(
     checks.refuse_final_softmax(model, x)
     problem = Problem(model, x, y, target, threat, keys)
     candidate, queries = attack.search(problem)
-    candidate = threat.project(jnp.where(jnp.isfinite(candidate), candidate, x), x)
     already = problem.achieved(exact_logits(model, x))
-    x_adv = where_rows(already, x, candidate)
+    x_adv = where_rows(already, x, problem.feasible(candidate))
     success = already | problem.achieved(exact_logits(model, x_adv))
     distance = jnp.where(success, threat.norm(x_adv - x), jnp.inf)
     # Under jit bad values cannot raise, and must not be clipped in silence or pass as robust.

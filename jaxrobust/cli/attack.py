@@ -8,6 +8,7 @@ import numpy as np
 from jaxrobust import attacks
 from jaxrobust.cli import common, options
 from jaxrobust.evaluate import accuracy, run_attack
+from jaxrobust.io.models import load_model
 from jaxrobust.threats import NORMS
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
@@ -18,6 +19,7 @@ _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
     "fmn": attacks.FMN,
     "lbfgs": attacks.LBFGS,
     "first-success": attacks.FirstSuccess,
+    "square": attacks.Square,
 }
 
 
@@ -27,12 +29,13 @@ def run(command: options.Attack) -> None:
         _ATTACKS[command.attack],
         steps=command.steps,
         step_size=command.step_size,
+        queries=command.queries,
         restarts=command.restarts,
     )
     nearest = isinstance(attack, attacks.MinimumNormAttack)
     uncapped = nearest and command.eps is None
     threat = NORMS[command.norm]() if uncapped else common.threat_of(command)
-    model, x, y = common.load_evaluation(command)
+    model, (x, y) = load_model(command.model), common.load_examples(command)
     result = run_attack(
         model, x, y, threat, attack, command.target, command.seed, batch_size=command.batch_size
     )

@@ -11,12 +11,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from jaxrobust import transforms
 from jaxrobust.cli import options
-from jaxrobust.errors import InputError, check_count
+from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.io.data import load_data
 from jaxrobust.io.files import check_writable, write_atomically
-from jaxrobust.io.models import load_model
-from jaxrobust.model import Model
 from jaxrobust.threats import NORMS, Threat
 
 
@@ -38,14 +37,30 @@ def build(name: str, factory: Callable[..., Any], **settings: Any) -> Any:
     return factory(**given)
 
 
-def load_evaluation(command: options.Evaluation) -> tuple[Model, np.ndarray, np.ndarray]:
+def parse_transform(words: Sequence[str]) -> transforms.Transform | None:
+    """From words such as rotation=10 or scale=0.9:1.2."""
+    parts = []
+    for word in words:
+        name, _, values = word.partition("=")
+        check_choice("a transformation", name, tuple(transforms.BY_NAME))
+        try:
+            numbers = [float(value) for value in values.split(":", 0 if name == "noise" else 1)]
+        except ValueError:
+            raise InputError(
+                f"cannot read {word}: write {name}=NUMBER or a range, LOW:HIGH"
+            ) from None
+        parts.append(transforms.BY_NAME[name](*numbers))
+    return transforms.Compose(*parts) if parts else None
+
+
+def load_examples(command: options.Evaluation) -> tuple[np.ndarray, np.ndarray]:
     if command.out is not None:
         check_writable(command.out, overwrite=command.overwrite)
     if command.limit is not None:
         check_count("--limit", command.limit)
-    model, (x, y) = load_model(command.model), load_data(command.data, command.split)
+    x, y = load_data(command.data, command.split)
     check_count(f"the number of examples in {command.data}", len(x))
-    return model, x[: command.limit], y[: command.limit]
+    return x[: command.limit], y[: command.limit]
 
 
 def finish_evaluation(

@@ -87,6 +87,8 @@ class Train(Ball, Common):
     """Attack steps per batch; 4 by default."""
     beta: float | None = None
     """The weight of robustness in trades; 6 by default."""
+    augment: tuple[str, ...] = ()
+    """Random transformations of each batch, as for certify: rotation=10 noise=0.25."""
     ramp_epochs: float = 1.0
     """eps grows from 0 over this many epochs, or over half the run if that is shorter."""
     epochs: int = 10
@@ -108,13 +110,15 @@ class Attack(Ball, Evaluation):
     """Attack a classifier and report how much of its accuracy survives."""
 
     attack: Literal[
-        "pgd", "fgsm", "fast-gradient", "iterative-sign", "fmn", "lbfgs", "first-success"
+        "pgd", "fgsm", "fast-gradient", "iterative-sign", "fmn", "lbfgs", "first-success", "square"
     ] = "pgd"
-    """The method. The last three look for the nearest example, and need no --eps."""
+    """The method. fmn, lbfgs and first-success look for the nearest example, and need no --eps."""
     steps: int | None = None
     """Steps per run; by default the method's own."""
     step_size: Number | None = None
     """A constant step length; by default the method's own schedule."""
+    queries: int | None = None
+    """The budget of square; 5000 by default."""
     restarts: int | None = None
     """The number of runs, of which the best is kept."""
     target: int | None = None
@@ -123,4 +127,53 @@ class Attack(Ball, Evaluation):
     """Examples attacked at once."""
 
 
-COMMANDS: dict[str, Callable[..., Any]] = {"demo": Demo, "train": Train, "attack": Attack}
+@dataclass(frozen=True, kw_only=True)
+class Mimic(Ball, Evaluation):
+    """Attack a classifier through its answers alone, counting every query."""
+
+    model: tyro.conf.Positional[Path]
+    """A checkpoint, or package.module:name for your own function of a NumPy batch."""
+    limit: int | None = 100
+    """The number of targets, from the start of the split."""
+    method: Literal["shared", "published", "square", "transfer"] = "shared"
+    """Model Mimic tuned for few queries, or as published, or one of two baselines."""
+    max_queries: int | None = None
+    """Per target, its clean input included; 100 by default, and 1000 for square."""
+    holdout: int | None = None
+    """Training inputs to query once for all targets; 300 by default."""
+    target: int | None = None
+    """Aim for this class instead of any wrong one."""
+    outputs: Literal["auto", "logits", "probabilities", "labels"] = "auto"
+    """What your function returns."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certify(Evaluation):
+    """Bound the chance that a random change alters a prediction, or certify an L2 radius."""
+
+    limit: int | None = 100
+    """Use only this many examples, from the start."""
+    transform: tuple[str, ...] = ()
+    """Applied in order, such as rotation=10 brightness=-0.1:0.2. Also translation, scale,
+    contrast, gamma, blur and noise."""
+    sigma: Number | None = None
+    """Instead of --transform: randomized smoothing with this much Gaussian noise."""
+    risk: Number | None = None
+    """Certify that the chance of a change is below this; 0.01 by default."""
+    sequential: bool = False
+    """Stop sampling each input as soon as it is certified or refuted."""
+    samples: int | None = None
+    """Per input: 6000 by default, and 10000 for smoothing. The most to use if sequential."""
+    alpha: Number = 1e-3
+    """The chance that a verdict is wrong."""
+    simultaneous: bool = False
+    """Make alpha the chance that any of the verdicts is wrong."""
+
+
+COMMANDS: dict[str, Callable[..., Any]] = {
+    "demo": Demo,
+    "train": Train,
+    "attack": Attack,
+    "mimic": Mimic,
+    "certify": Certify,
+}

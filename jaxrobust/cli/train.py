@@ -39,6 +39,7 @@ def run(command: options.Train) -> None:
         learning_rate=command.learning_rate,
         weight_decay=command.weight_decay,
         ramp_epochs=min(command.ramp_epochs, command.epochs / 2),
+        augment=common.parse_transform(command.augment),
         seed=command.seed,
         checkpoint=command.out,
         resume=command.resume,

@@ -1,5 +1,6 @@
 """Standard and robust training of NNX modules."""
 
+from jaxrobust.training.distillation import Distillation, LogitMatching, distill_step
 from jaxrobust.training.loop import train
 from jaxrobust.training.objectives import (
     TRADES,
@@ -13,13 +14,16 @@ from jaxrobust.training.step import Recipe, TrainState, train_step
 
 __all__ = [
     "TRADES",
+    "Distillation",
     "FastAdversarial",
+    "LogitMatching",
     "Objective",
     "Recipe",
     "RobustLogistic",
     "SaddlePoint",
     "Standard",
     "TrainState",
+    "distill_step",
     "train",
     "train_step",
 ]

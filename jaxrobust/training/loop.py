@@ -21,6 +21,7 @@ from jaxrobust.model import Model, as_model
 from jaxrobust.training.objectives import Objective, Standard
 from jaxrobust.training.resume import fingerprint, flatten_settings, resume_run, save_run
 from jaxrobust.training.step import Recipe, TrainState, train_step
+from jaxrobust.transforms import checked_transform
 
 
 def train(
@@ -36,6 +37,7 @@ def train(
     weight_decay: float = 0.0,
     l1_decay: float = 0.0,
     ramp_epochs: float = 0.0,
+    augment: Any = None,
     seed: int = 0,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -53,6 +55,7 @@ def train(
         weight_decay: Times the sum of squared kernel weights, added to the loss.
         l1_decay: The same with absolute values.
         ramp_epochs: eps grows linearly from 0 over this many epochs.
+        augment: A `transform(key, one_input)`, drawn afresh for each example at each step.
         checkpoint: A file written after each epoch, and every `checkpoint_seconds` within one.
         resume: Continue from `checkpoint` if it exists. The other arguments must be the same.
         on_epoch: Called with the epoch (from 1), its mean loss and the network.
@@ -75,7 +78,9 @@ def train(
         check_positive(name, number, zero=True)
     if ramp_epochs > epochs:
         raise InputError(f"a ramp of {ramp_epochs:g} epochs would not reach eps in {epochs}")
-    recipe = Recipe(objective, float(ramp_epochs * per_epoch), float(weight_decay), float(l1_decay))
+    augment = None if augment is None else checked_transform(augment, x)
+    decays = float(weight_decay), float(l1_decay)
+    recipe = Recipe(objective, float(ramp_epochs * per_epoch), *decays, augment)
     settings: dict[str, Any] = {name: float(number) for name, number in numbers.items()}
     settings |= {"seed": int(seed), "batch_size": int(batch_size), "objective": objective}
     if optimizer is None:
@@ -91,6 +96,7 @@ def train(
     if checkpoint is not None:
         check_writable(checkpoint, overwrite=overwrite or resume)
         settings["architecture"] = checkpoints.describe_architecture(net)
+        settings["augment"] = None if augment is None else augment.settings()
         settings["data"] = fingerprint((x, y))
         settings["initial_weights"] = fingerprint(checkpoints.weights_of(net))
         settings = flatten_settings("", settings)

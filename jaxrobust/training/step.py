@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrobust.model import evaluation_view
 from jaxrobust.training.objectives import Objective
+from jaxrobust.transforms import Transform
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +57,8 @@ class Recipe:
     """Times the sum of squares of every parameter with two or more axes, added to the loss."""
     l1_decay: float = 0.0
     """The same with absolute values."""
+    augment: Transform | None = None
+    """Applied to each example, with a fresh draw, before the objective."""
 
 
 @jax.jit
@@ -63,9 +66,12 @@ def train_step(
     state: TrainState, recipe: Recipe, x: Array, y: Any, key: Array
 ) -> tuple[TrainState, Array]:
     """Return the next state and the batch's loss. Draws depend only on `key` and the step."""
-    objective_key, stream_key = jax.random.split(jax.random.fold_in(key, state.step))
+    step_key = jax.random.fold_in(key, state.step)
+    objective_key, stream_key, augment_key = jax.random.split(step_key, 3)
     strength = jnp.minimum((state.step + 1) / jnp.maximum(recipe.ramp_steps, 1), 1.0)
     streams = _reseed(state.streams, stream_key)
+    if recipe.augment is not None:
+        x = jax.vmap(recipe.augment)(jax.random.split(augment_key, len(x)), x)
 
     def total_loss(params: dict[Any, Any]) -> tuple[Array, nnx.State]:
         filled = _filled(state.params, params)

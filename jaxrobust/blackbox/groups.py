@@ -1,0 +1,62 @@
+"""Run a compiled proposal for a changing set of targets, at one fixed shape."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrobust.arrays import example_keys
+from jaxrobust.attacks import PGD, Problem
+from jaxrobust.blackbox.ledger import Ledger
+
+GROUP_SIZE = 128
+
+
+def groups(ledger: Ledger) -> Iterator[np.ndarray]:
+    """The attacked targets, a group at a time."""
+    rows = np.flatnonzero(ledger.attacked)
+    return (rows[start : start + GROUP_SIZE] for start in range(0, len(rows), GROUP_SIZE))
+
+
+def propose(
+    fn: Callable[..., Array],
+    ledger: Ledger,
+    rows: np.ndarray,
+    size: int,
+    model: Any,
+    *arguments: Any,
+) -> np.ndarray:
+    """`fn(problem, best, *arguments)` for `rows`, padded to `size`; the padding is dropped.
+
+    Each candidate is projected here, so the teacher only ever sees feasible points. Each entry of
+    `rows` has its own key, fresh for the query that it would be.
+    """
+    repeats = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    padded, counts = np.resize(rows, size), np.resize(ledger.queries[rows] + repeats, size)
+    target = None if ledger.target is None else ledger.target[padded]
+    threat = ledger.threat.with_eps(ledger.eps[padded])
+    data = ledger.x[padded], ledger.y[padded], target, threat
+    found = _propose(fn, model, data, ledger.key, padded, counts, ledger.best[padded], arguments)
+    return np.asarray(found)[: len(rows)]
+
+
+def attack_student(problem: Problem, best: Array, attack: PGD) -> Array:
+    return attack.search(problem)[0]
+
+
+@jax.jit(static_argnums=0)
+def _propose(
+    fn: Callable[..., Array],
+    model: Any,
+    data: tuple[Array, Array, Array | None, Any],
+    key: Array,
+    rows: Array,
+    counts: Array,
+    best: Array,
+    arguments: tuple[Any, ...],
+) -> Array:
+    keys = jax.vmap(jax.random.fold_in)(example_keys(key, rows), counts)
+    problem = Problem(model, *data, keys)
+    return problem.feasible(fn(problem, best, *arguments))

@@ -1,0 +1,65 @@
+"""Model Mimic as published (Lukyanov et al., arXiv:2410.15889): one target at a time."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.attacks import PGD
+from jaxrobust.blackbox.groups import attack_student, propose
+from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.blackbox.student import Student
+from jaxrobust.errors import InputError, check_count
+from jaxrobust.training import Distillation, Objective
+
+
+@dataclass(frozen=True)
+class Published:
+    """Each round trains a new student on the target's data, and queries its adversarial examples.
+
+    A target costs 1 + rounds * candidates queries, or `max_queries` if that is less.
+
+    Args:
+        rounds: N in the paper. By default as many as `max_queries` allows.
+        candidates: l in the paper.
+        train_steps: Training steps for each student.
+        attack: The attack on the student. The paper's is `PGD(direction="sign")`.
+        objective: What the student minimises, given the teacher's logits.
+        stop_early: Leave a target after the first round in which a candidate transfers.
+    """
+
+    rounds: int | None = None
+    candidates: int = 10
+    train_steps: int = 300
+    attack: PGD = field(default=PGD(20, direction="sign"))
+    objective: Objective = field(default=Distillation())
+    stop_early: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("rounds", 1 if self.rounds is None else self.rounds)
+        check_count("candidates", self.candidates)
+        check_count("train_steps", self.train_steps)
+        if not self.attack.random_start and self.candidates > 1:
+            raise InputError("the attack needs a random start, or all candidates are the same")
+
+    def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
+        budget = ledger.max_queries - 1
+        budget = budget if self.rounds is None else min(budget, self.rounds * self.candidates)
+        finite = not isinstance(self.objective, Distillation)
+        for row in np.flatnonzero(ledger.attacked):
+            student = Student(net, holdout, (ledger.x[[row]], clean[[row]]), budget, seed)
+            for spent in range(0, budget, self.candidates):
+                student.restart()
+                key = jax.random.fold_in(ledger.key, len(ledger.x) + spent)
+                student.fit(self.objective, self.train_steps, key, finite=finite)
+                rows = np.full(min(self.candidates, budget - spent), row)
+                x = propose(
+                    attack_student, ledger, rows, self.candidates, student.model, self.attack
+                )
+                logits = ledger.ask(rows, x, student.expected(ledger, rows, x))
+                ledger.diagnostics.append(student.diagnose(ledger, clean, rows, x, logits))
+                ledger.students.append(student.state.net)
+                student.add(x, logits)
+                if self.stop_early and ledger.transferred[row]:
+                    break

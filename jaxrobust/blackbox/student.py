@@ -1,0 +1,145 @@
+"""A student and its data. All shapes are fixed at the start, so rounds never recompile."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+from scipy import special
+
+from jaxrobust import checks
+from jaxrobust.batching import map_batches
+from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.blackbox.results import Diagnostics
+from jaxrobust.errors import InputError
+from jaxrobust.model import Model, as_model
+from jaxrobust.nets import FC
+from jaxrobust.training import Objective, Recipe, TrainState, train_step
+
+Answered = tuple[np.ndarray, np.ndarray]  # inputs, and the teacher's logits
+
+_BATCH = 64
+_MOST_BYTES = 2**29
+_OPTIMIZER = optax.inject_hyperparams(optax.adam)(0.0)
+_LEARNING_RATE = 1e-3
+
+
+class DefaultStudent(nnx.Module):
+    """A dense network on standardised inputs, so that it suits data of any shape and scale."""
+
+    def __init__(self, x: np.ndarray, logits: np.ndarray, rngs: nnx.Rngs) -> None:
+        # The features of a table have their own units; pixels share one.
+        spread = x.std(axis=0) if x.ndim == 2 else x.std()
+        self.mean = nnx.Variable(jnp.asarray(x.mean(axis=0)))
+        self.spread = nnx.Variable(
+            jnp.asarray(3 * np.where(spread > 0, spread, 1 / 3), jnp.float32)
+        )
+        self.scale = nnx.Variable(jnp.float32(finite_logits(logits).std(axis=1).mean() or 1))
+        self.body = FC(x.shape[1:], logits.shape[1], hidden=(256, 128), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.body((x - self.mean[...]) / self.spread[...]) * self.scale[...]
+
+
+def finite_logits(logits: np.ndarray) -> np.ndarray:
+    """Put a probability of zero a little below the least that its row shows."""
+    shown = np.isfinite(logits)
+    return np.where(shown, logits, np.where(shown, logits, 0).min(axis=1, keepdims=True) - 3)
+
+
+def check_student(net: Any, x: np.ndarray) -> int | None:
+    """Before any query is paid for. Returns the classes of a student of the user's."""
+    if net is None:
+        return None
+    if not isinstance(net, nnx.Module):
+        raise InputError(f"the student must be a Flax NNX module, got {type(net).__name__}")
+    return checks.check_model(as_model(net), x)
+
+
+class Student:
+    """The first data is always kept. Past `extra` more rows, the oldest of those are replaced."""
+
+    def __init__(
+        self, net: Any, holdout: Answered, targets: Answered, extra: int, seed: int
+    ) -> None:
+        x, logits = first = [np.concatenate(pair) for pair in zip(holdout, targets, strict=True)]
+        self.start = TrainState.create(
+            DefaultStudent(x, logits, nnx.Rngs(seed)) if net is None else net, _OPTIMIZER
+        )
+        self.kept = self.added = len(x)
+        extra = max(min(extra, _MOST_BYTES // x[0].nbytes), 1)
+        self.x, self.logits = (
+            np.concatenate([a, np.zeros((extra, *a.shape[1:]), "f4")]) for a in first
+        )
+        self.restart()
+
+    @property
+    def size(self) -> int:
+        return min(self.added, len(self.x))
+
+    def restart(self) -> None:
+        self.state, self.model = self.start, as_model(self.start.net)
+
+    def add(self, x: np.ndarray, logits: np.ndarray) -> None:
+        slots = self.kept + (self.added - self.kept + np.arange(len(x))) % (len(self.x) - self.kept)
+        self.x[slots], self.logits[slots] = x, logits
+        self.added += len(x)
+
+    def fit(self, objective: Objective, steps: int, key: Array, *, finite: bool) -> None:
+        """Train on all the data, with a learning rate that falls to zero."""
+        logits = finite_logits(self.logits) if finite else self.logits
+        self.state = _fit(self.state, Recipe(objective), self.x, logits, self.size, steps, key)
+        self.model = as_model(self.state.net)
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """Logits, in batches of one size however few the rows."""
+        padded = np.resize(x, (max(len(x), 256), *x.shape[1:]))
+        return map_batches(partial(_logits, self.model), padded, 256, "student", False)[: len(x)]
+
+    def expected(self, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """Its class for each candidate, or -1 where it is wrong on the clean input."""
+        clean, attacked = np.split(self.predict(np.concatenate([ledger.x[rows], candidates])), 2)
+        return np.where(clean.argmax(axis=1) == ledger.y[rows], attacked.argmax(axis=1), -1)
+
+    def diagnose(
+        self, ledger: Ledger, clean: np.ndarray, rows: np.ndarray, x: np.ndarray, logits: np.ndarray
+    ) -> Diagnostics:
+        """Call before adding the candidates `x`; `clean` is the teacher's logits on all targets."""
+
+        def compare(x: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return special.softmax(self.predict(x), axis=1), special.softmax(logits, axis=1)
+
+        on_data = compare(self.x[: self.size], self.logits[: self.size])
+        on_new = compare(x, logits)
+        change = np.subtract(*on_new) - np.subtract(*compare(ledger.x[rows], clean[rows]))
+        moved = np.linalg.norm(
+            (x - ledger.x[rows]).reshape(len(x), -1), ledger.threat.order, axis=1
+        )
+        slopes = np.abs(change[moved > 0]).max(axis=1) / moved[moved > 0]
+        return Diagnostics(
+            targets=tuple(np.unique(rows).tolist()),
+            agreement=float(np.mean(on_data[0].argmax(axis=1) == on_data[1].argmax(axis=1))),
+            deviation=float(np.abs(np.subtract(*on_data)).max()),
+            gap=float(np.diff(np.sort(on_new[0])[:, -2:]).min()),
+            beta=float(slopes.max(initial=0)),
+        )
+
+
+_logits = jax.jit(Model.__call__)
+
+
+@jax.jit
+def _fit(
+    state: TrainState, recipe: Recipe, x: Array, logits: Array, size: int, steps: int, key: Array
+) -> TrainState:
+    def step(index: Array, state: TrainState) -> TrainState:
+        rows = jax.random.randint(jax.random.fold_in(key, index), (_BATCH,), 0, size)
+        rate = _LEARNING_RATE * jnp.float32(1 - index / steps)
+        state.optimizer_state.hyperparams["learning_rate"] = rate
+        return train_step(state, recipe, x[rows], logits[rows], key)[0]
+
+    return lax.fori_loop(0, steps, step, state)

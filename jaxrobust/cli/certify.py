@@ -1,0 +1,51 @@
+"""`jaxrobust certify`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrobust import certify
+from jaxrobust.cli import common, options
+from jaxrobust.errors import InputError
+from jaxrobust.io.models import load_model
+
+
+def run(command: options.Certify) -> None:
+    transform = common.parse_transform(command.transform)
+    if (transform is None) == (command.sigma is None):
+        raise InputError("give either --transform, such as rotation=10, or --sigma for smoothing")
+    if transform is None and (command.risk is not None or command.sequential):
+        raise InputError("--risk and --sequential do not apply to smoothing")
+    model, (x, y) = load_model(command.model), common.load_examples(command)
+    settings: dict[str, Any] = {
+        "alpha": command.alpha,
+        "seed": command.seed,
+        "simultaneous": command.simultaneous,
+    }
+    if command.samples is not None:
+        settings["max_samples" if command.sequential else "samples"] = command.samples
+    risk = 0.01 if command.risk is None else command.risk
+    result: Any
+    if command.sigma is not None:
+        result = certify.smoothing(model, x, command.sigma, **settings)
+        figures = {
+            "abstention_rate": float(np.mean(result.prediction < 0)),
+            "median_radius": float(np.median(np.where(result.prediction == y, result.radius, 0))),
+        }
+    elif command.sequential:
+        result = certify.sequential(model, x, transform, risk, **settings)
+        figures = {
+            "risk": risk,
+            "certified_accuracy": result.certified_accuracy(y),
+            "refuted": int(result.refuted.sum()),
+            "undecided": int(result.undecided.sum()),
+            "mean_samples": float(result.samples.mean()),
+        }
+    else:
+        result = certify.monte_carlo(model, x, transform, risk=risk, **settings)
+        figures = {"risk": risk, "certified_accuracy": result.certified_accuracy(y, risk)}
+    summary = {"examples": len(x), "accuracy": float(np.mean(result.prediction == y)), **figures}
+    summary |= {"distribution": result.distribution, "alpha": result.alpha}
+    summary["simultaneous"] = result.simultaneous
+    rows = {name: value for name, value in vars(result).items() if isinstance(value, np.ndarray)}
+    common.finish_evaluation(command, summary, {**rows, "y": y}, result.promise)

@@ -1,0 +1,52 @@
+"""Teach a student a teacher's outputs. These objectives take the teacher's logits as `y`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust import losses
+from jaxrobust.training.objectives import training_logits
+from jaxrobust.training.step import Recipe, TrainState, train_step
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Distillation:
+    """`losses.distillation`, with the teacher's own predictions as labels."""
+
+    label_weight: float = 0.5
+    temperature: float = 4.0
+
+    def __call__(self, net: Any, x: Array, y: Any, key: Array, strength: Array) -> Array:
+        teacher_logits, labels = y if isinstance(y, tuple) else (y, y.argmax(axis=1))
+        return losses.distillation(
+            training_logits(net, x), teacher_logits, labels, self.label_weight, self.temperature
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LogitMatching:
+    """The squared error of centred logits: distillation's limit at a high temperature."""
+
+    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
+        return jnp.var(training_logits(net, x) - y, axis=1)
+
+
+def distill_step(
+    state: TrainState,
+    x: Array,
+    teacher_logits: Array,
+    key: Array,
+    labels: Array | None = None,
+    *,
+    label_weight: float = 0.5,
+    temperature: float = 4.0,
+) -> tuple[TrainState, Array]:
+    """One jitted step of distillation. For probabilities pass their logarithm; -inf is fine."""
+    recipe = Recipe(Distillation(jnp.float32(label_weight), jnp.float32(temperature)))  # type: ignore[arg-type]
+    targets = teacher_logits if labels is None else (teacher_logits, labels)
+    return train_step(state, recipe, x, targets, key)

@@ -1,0 +1,86 @@
+"""Transformations of one image, (H, W) or (H, W, C). Parameters may be traced; nothing is clipped.
+
+Geometric ones work about the image's centre, interpolate bilinearly and fill with zero.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.ndimage import map_coordinates
+from jax.typing import ArrayLike
+
+from jaxrobust.errors import InputError
+
+# The blur's kernel folds back at the borders this many times each way, enough for sigma <= size.
+_FOLDS = 3
+
+
+def rotate(x: Array, degrees: ArrayLike) -> Array:
+    """Anticlockwise."""
+    rows, columns = _centred_grid(x)
+    sine, cosine = jnp.sin(jnp.radians(degrees)), jnp.cos(jnp.radians(degrees))
+    return _resample(x, cosine * rows + sine * columns, cosine * columns - sine * rows)
+
+
+def translate(x: Array, pixels: ArrayLike) -> Array:
+    """By (down, right)."""
+    (rows, columns), (down, right) = _centred_grid(x), jnp.asarray(pixels)
+    return _resample(x, rows - down, columns - right)
+
+
+def scale(x: Array, factor: ArrayLike) -> Array:
+    """Enlarge the content, keeping the frame."""
+    rows, columns = _centred_grid(x)
+    return _resample(x, rows / factor, columns / factor)
+
+
+def brightness(x: Array, shift: ArrayLike) -> Array:
+    return x + shift
+
+
+def contrast(x: Array, factor: ArrayLike) -> Array:
+    """Scale the distance from the mean of the whole image."""
+    return x + (jnp.asarray(factor) - 1) * (x - jnp.mean(x))
+
+
+def gamma(x: Array, exponent: ArrayLike) -> Array:
+    return jnp.power(x, exponent)
+
+
+def blur(x: Array, sigma: ArrayLike) -> Array:
+    """Gaussian, cut at 4 sigma, with reflecting borders so that they do not darken."""
+    _check_image(x)
+    down, across = (_blur_matrix(size, jnp.asarray(sigma)) for size in x.shape[:2])
+    return jnp.einsum("ab,bc...,dc->ad...", down, x, across, precision="highest")
+
+
+def _blur_matrix(size: int, sigma: Array) -> Array:
+    """As a matrix the kernel needs no static width, so sigma can be traced."""
+    offsets = jnp.arange(-_FOLDS * 2 * size, _FOLDS * 2 * size)
+    kernel = jnp.exp(-0.5 * (offsets / jnp.maximum(sigma, 1e-3)) ** 2)
+    kernel = jnp.where(jnp.abs(offsets) <= 4 * sigma + 0.5, kernel, 0.0)
+    periodic = kernel.reshape(-1, 2 * size).sum(axis=0) / kernel.sum()
+    to, source = jnp.arange(size)[:, None], jnp.arange(size)
+    return periodic[jnp.abs(to - source)] + periodic[to + source + 1]
+
+
+def _check_image(x: Array) -> None:
+    if x.ndim not in (2, 3):
+        raise InputError(f"expected one image, (height, width[, channels]), got shape {x.shape}")
+    if x.ndim == 3 and x.shape[0] in (1, 3) and min(x.shape[1:]) > 4:
+        raise InputError(f"an image of shape {x.shape} looks channels first: put channels last")
+
+
+def _centred_grid(x: Array) -> list[Array]:
+    _check_image(x)
+    axes = (jnp.arange(size, dtype=jnp.float32) - (size - 1) / 2 for size in x.shape[:2])
+    return list(jnp.meshgrid(*axes, indexing="ij"))
+
+
+def _resample(x: Array, rows: Array, columns: Array) -> Array:
+    places = [rows + (x.shape[0] - 1) / 2, columns + (x.shape[1] - 1) / 2]
+
+    def channel(plane: Array) -> Array:
+        return map_coordinates(plane, places, order=1, mode="constant")
+
+    return channel(x) if x.ndim == 2 else jax.vmap(channel, 2, 2)(x)
