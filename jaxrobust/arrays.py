@@ -1,9 +1,11 @@
 """Small helpers for arrays and pytrees with one row per example."""
 
+import hashlib
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 T = TypeVar("T")
@@ -22,6 +24,12 @@ def take_rows(rows: Any, indices: Any) -> Any:
     return jax.tree.map(lambda a: a[indices], rows)
 
 
+def evenly_spaced(count: int, wanted: int) -> np.ndarray:
+    """At most `wanted` of `count` rows, spread so that sorted data is still represented."""
+    wanted = min(wanted, count)
+    return np.arange(wanted) * count // max(wanted, 1)
+
+
 def flat_rows(x: Array) -> Array:
     return jax.lax.collapse(x, 1)
 
@@ -37,3 +45,13 @@ def fold_keys(keys: Array, counter: Array | int) -> Array:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fingerprint(arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(arrays):
+        is_key = jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf)
+        digest.update(str(array.shape).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]

@@ -31,14 +31,21 @@ def choose_batch_size(batch_size: int | None, count: int) -> int:
 
 
 def map_batches(
-    fn: Callable[[Any], Any], rows: Any, batch_size: int | None, label: str, progress: bool | None
+    fn: Callable[[Any], Any],
+    rows: Any,
+    batch_size: int | None,
+    label: str,
+    progress: bool | None,
+    *,
+    exact: bool = False,
 ) -> Any:
     """Apply `fn` to `rows`, a pytree of host arrays, and gather its per-row results on the host.
 
     A short last batch repeats its last row, so it compiles nothing new and holds only real inputs.
+    With `exact`, even a few rows are padded to the whole `batch_size`.
     """
     count = len(jax.tree.leaves(rows)[0])
-    size = choose_batch_size(batch_size, count)
+    size = batch_size if exact and batch_size else choose_batch_size(batch_size, count)
 
     def allocate(batch: Any) -> Any:
         return jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)

@@ -12,6 +12,13 @@ class InputError(JaxRobustError, ValueError):
     """Data, a model, a file or a setting that cannot give a trustworthy result."""
 
 
+class UnsupportedOperation(InputError):
+    """Bound propagation met an operation that it has no sound rule for."""
+
+    def __init__(self, operation: str) -> None:
+        super().__init__(f"bound propagation does not support the model's operation '{operation}'")
+
+
 class TrainingDiverged(JaxRobustError):
     """The loss or the weights stopped being finite."""
 

@@ -71,3 +71,30 @@ def _fit_budget(sizes: Callable[[Array], Array], top: Array, eps: Array) -> Arra
     # Coordinates tied at the level share what is left.
     share = (eps - jnp.sum(fewer)) / jnp.sum(more - fewer)
     return jnp.where(jnp.sum(more) <= eps, more, fewer + jnp.clip(share, 0, 1) * (more - fewer))
+
+
+def scale_to_gain(gain: Array, shape: Array, room: Array, wanted: Array) -> Array:
+    """min(t * shape, room) for the least t that gains `wanted`, or all the room if none does.
+
+    That is the shortest such step in L-infinity for a flat `shape`, and in L2 for `gain` itself.
+    The gain is concave in t, so Newton's method ends at the exact root.
+    """
+
+    def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        t, _ = state
+        full = t * shape >= room
+        left = wanted - jnp.sum(gain * jnp.where(full, room, 0.0))
+        rate = jnp.sum(jnp.where(full, 0.0, gain * shape))
+        root = jnp.clip(jnp.where(rate > 0, left / rate, t), t, _LARGEST)
+        return root, root > t
+
+    t, _ = lax.while_loop(lambda state: state[1], newton, (jnp.float32(0), jnp.bool_(True)))
+    return jnp.minimum(t * shape, room)
+
+
+def fill_to_gain(gain: Array, room: Array, wanted: Array) -> Array:
+    """The shortest step in L1 that gains `wanted`: fill the best coordinates first."""
+    useful = gain > 0
+    return jnp.where(
+        useful, spend_l1(gain, jnp.where(useful, gain * room, 0.0), wanted) / gain, 0.0
+    )

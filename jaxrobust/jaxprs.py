@@ -1,15 +1,15 @@
-"""All reading of jaxprs, whose types differ between JAX versions."""
+"""All reading and rewriting of jaxprs, whose types differ between JAX versions."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
+# Primitives that only call another jaxpr, and the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",
-    "pjit": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -17,43 +17,119 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 
+# From a primitive's parameters and its operands' types to a function that replaces it, or None.
+Rule = Callable[[Mapping[str, Any], list[Any]], Callable[..., Any] | None]
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One value of a traced function, with nested calls inlined."""
 
     operation: str
+    type: Any
+    """Has a shape and a dtype."""
     inputs: tuple["Node", ...] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    apply: Callable[..., Any] = lambda: None
+    """Computes the value from those of `inputs`. Keywords override `params`."""
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Node:
     """The computation behind the first output of `fn(*args)`."""
     traced = jax.make_jaxpr(fn)(*args)
-    return _inline(traced, [Node("input") for _ in jax.tree.leaves(args)])[0]
+    return _inline(traced, [Node("input", var.aval) for var in _open(traced).invars])[0]
+
+
+def in_order(output: Any) -> list[Any]:
+    """Everything that `output` depends on, each after its own `inputs`."""
+    ordered: dict[Any, None] = {}
+    waiting = [output]
+    while waiting:
+        if missing := [node for node in waiting[-1].inputs if node not in ordered]:
+            waiting.extend(missing)
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
 
 
 def operations(output: Node) -> set[str]:
     """The names of all the primitives that `output` depends on."""
-    seen, waiting = {output}, [output]
-    while waiting:
-        new = set(waiting.pop().inputs) - seen
-        seen |= new
-        waiting.extend(new)
-    return {node.operation for node in seen}
+    return {node.operation for node in in_order(output)}
+
+
+def rewritten(fn: Callable[[Any], Any], rules: Mapping[str, Rule]) -> Callable[[Any], Any]:
+    """`fn`, from one array to one array, with primitives replaced by name.
+
+    Code under a custom derivative or under control flow is left as it is.
+    """
+
+    def run(x: Any) -> Any:
+        return jaxpr_as_fun(_rewrite(jax.make_jaxpr(fn)(x), rules))(x)[0]
+
+    return run
+
+
+def _open(traced: Any) -> Any:
+    return getattr(traced, "jaxpr", traced)
+
+
+def _rewrite(traced: Any, rules: Mapping[str, Rule]) -> Any:
+    def replace(equation: Any) -> Any:
+        name, params = equation.primitive.name, equation.params
+        if name == "jit":
+            return equation.replace(params={**params, "jaxpr": _rewrite(params["jaxpr"], rules)})
+        types = [var.aval for var in equation.invars]
+        substitute = rules[name](params, types) if name in rules else None
+        if substitute is None:
+            return equation
+        (call,) = jax.make_jaxpr(jax.jit(substitute))(*types).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    equations = [replace(equation) for equation in traced.eqns]
+    if _open(traced) is traced:
+        return traced.replace(eqns=equations)
+    return traced.replace(jaxpr=traced.jaxpr.replace(eqns=equations))
+
+
+def _constant(value: Any, aval: Any) -> Node:
+    return Node("constant", aval, apply=lambda: value)
 
 
 def _inline(traced: Any, inputs: list[Node]) -> list[Node]:
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = _open(traced)
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
+        nodes[var] = _constant(value, var.aval)
 
     def read(var: Any) -> Node:
-        return Node("constant") if isinstance(var, Literal) or var not in nodes else nodes[var]
+        return _constant(var.val, var.aval) if isinstance(var, Literal) else nodes[var]
 
     for equation in jaxpr.eqns:
-        name, arguments = equation.primitive.name, [read(var) for var in equation.invars]
+        name, params = equation.primitive.name, equation.params
+        arguments = [read(var) for var in equation.invars]
         if name in _CALLS:
-            results = _inline(equation.params[_CALLS[name]], arguments)
+            results = _inline(params[_CALLS[name]], arguments)
+        elif name == "cond" and params.get("branches_platforms"):
+            results = _inline(_branch_for_this_platform(params), arguments[1:])
         else:
-            results = [Node(name, tuple(arguments)) for _ in equation.outvars]
+            results = [
+                Node(name, var.aval, tuple(arguments), params, _applier(equation, index))
+                for index, var in enumerate(equation.outvars)
+            ]
         nodes.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _branch_for_this_platform(params: Mapping[str, Any]) -> Any:
+    backend = jax.default_backend()
+    here = {"cuda", "rocm"} if backend == "gpu" else {backend}
+    branches = zip(params["branches_platforms"], params["branches"], strict=True)
+    return next(branch for platforms, branch in branches if not platforms or here & set(platforms))
+
+
+def _applier(equation: Any, index: int) -> Callable[..., Any]:
+    def apply(*operands: Any, **overrides: Any) -> Any:
+        result = equation.primitive.bind(*operands, **{**equation.params, **overrides})
+        return result[index] if equation.primitive.multiple_results else result
+
+    return apply

@@ -60,3 +60,23 @@ def distillation(
     """
     soft = kl_divergence(teacher_logits / temperature, logits / temperature) * temperature**2
     return label_weight * cross_entropy(logits, labels) + (1 - label_weight) * soft
+
+
+def dlr(logits: Array, labels: Array) -> Array:
+    """The margin over the gap from the first logit to the third (arXiv:2003.01690).
+
+    It does not change with the logits' scale. With two classes it is the plain margin.
+    """
+    if logits.shape[1] < 3:
+        return margin(logits, labels)
+    top = jax.lax.top_k(logits, 3)[0]
+    return margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12)
+
+
+def targeted_dlr(logits: Array, labels: Array, rivals: Array) -> Array:
+    """The rival's lead over the label, scaled likewise; unscaled with fewer than four classes."""
+    lead = split_logits(logits, rivals)[0] - split_logits(logits, labels)[0]
+    if logits.shape[1] < 4:
+        return lead
+    top = jax.lax.top_k(logits, 4)[0]
+    return lead / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)

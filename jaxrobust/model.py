@@ -80,6 +80,23 @@ def as_model(net: Any, params: Any = None) -> Model:
     return Model(lambda _, x: net(x), None)
 
 
+def with_normalization(model: Any, mean: Any = 0.0, std: Any = 1.0) -> Model:
+    """Apply (x - mean) / std inside the model, so that eps and bounds stay in pixel units."""
+    model, mean, std = as_model(model), np.array(mean, np.float32), np.array(std, np.float32)
+    if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
+        raise InputError(f"mean must be finite and std positive, got {mean} and {std}")
+    return Model(_normalized, (model, mean, std))
+
+
+def _normalized(params: tuple[Model, Array, Array], x: Array) -> Array:
+    model, mean, std = params
+    if np.broadcast_shapes(x.shape, mean.shape, std.shape) != x.shape:
+        raise InputError(
+            f"mean and std have {max(mean.size, std.size)} values, for inputs of {x.shape[1:]}"
+        )
+    return model((x - mean) / std)
+
+
 def evaluation_view(net: nnx.Module) -> nnx.Module:
     """The same weights with dropout off and batch norm on its running statistics."""
     view = nnx.view(net, deterministic=True, use_running_average=True, raise_if_not_found=False)

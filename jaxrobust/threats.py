@@ -83,6 +83,17 @@ class Threat(ABC):
         """The feasible point with the largest inner product with `gradient`."""
         return self.clip(_move(x, gradient, self._solve(self._spend, gradient, x)))
 
+    def shortest_step(self, x: Array, gradient: Array, change: Array) -> Array:
+        """The shortest step in the box that alters a linear function by `change`; eps is ignored.
+
+        Where the box allows no such step, the one that comes closest.
+        """
+        peak = jnp.maximum(flat_rows(jnp.abs(gradient)).max(axis=1), 1e-30)
+        direction = gradient * per_row(jnp.sign(change) / peak, x)
+        gain, room = flat_rows(jnp.abs(direction)), flat_rows(self.room(x, direction))
+        sizes = jax.vmap(self._attain)(gain, room, jnp.abs(change) / peak)
+        return jnp.sign(direction) * sizes.reshape(x.shape)
+
     def sample(self, keys: Array, x: Array) -> Array:
         """A uniform draw from each example's ball, projected into the box. One key per row."""
         size = math.prod(x.shape[1:])
@@ -127,6 +138,9 @@ class Threat(ABC):
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array: ...
 
     @abstractmethod
+    def _attain(self, gain: Array, room: Array, wanted: Array) -> Array: ...
+
+    @abstractmethod
     def _sample_unit_ball(self, key: Array, size: int) -> Array: ...
 
 
@@ -152,6 +166,9 @@ class Linf(Threat):
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
         return jnp.minimum(room, eps)
 
+    def _attain(self, gain: Array, room: Array, wanted: Array) -> Array:
+        return geometry.scale_to_gain(gain, jnp.sign(gain), room, wanted)
+
     def _sample_unit_ball(self, key: Array, size: int) -> Array:
         return jax.random.uniform(key, (size,), jnp.float32, -1.0, 1.0)
 
@@ -175,6 +192,9 @@ class L2(Threat):
 
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
         return geometry.scale_into_l2(geometry.unit_peak(gain), room, eps)
+
+    def _attain(self, gain: Array, room: Array, wanted: Array) -> Array:
+        return geometry.scale_to_gain(gain, gain, room, wanted)
 
     def _sample_unit_ball(self, key: Array, size: int) -> Array:
         # Dropping two coordinates of a uniform point on a sphere leaves one uniform in the ball.
@@ -203,6 +223,9 @@ class L1(Threat):
 
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
         return geometry.spend_l1(gain, room, eps)
+
+    def _attain(self, gain: Array, room: Array, wanted: Array) -> Array:
+        return geometry.fill_to_gain(gain, room, wanted)
 
     def _sample_unit_ball(self, key: Array, size: int) -> Array:
         draw = jax.random.laplace(key, (size + 1,), jnp.float32)

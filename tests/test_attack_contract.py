@@ -9,6 +9,8 @@ from toys import NORMS, labels_of, layers, lengths, mlp_params, uniform
 import jaxrobust as jrb
 from jaxrobust import attacks
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 ATTACKS = {
     "pgd": attacks.PGD(20, restarts=2),
     "fgsm": attacks.FGSM(),
@@ -18,6 +20,9 @@ ATTACKS = {
     "lbfgs": attacks.LBFGS(),
     "first-success": attacks.FirstSuccess(),
     "square": attacks.Square(300),
+    "apgd": attacks.APGD(20, loss="dlr", targets=2),
+    "fab": attacks.FAB(20),
+    "autoattack": attacks.AutoAttack(steps=10, queries=50),
 }
 EPS = {jrb.Linf: 0.2, jrb.L2: 0.4, jrb.L1: 0.7}
 N, D = 16, 6
@@ -39,14 +44,6 @@ def network(weights=None, scale=1.0, smooth=1.0):
 
 
 Y = labels_of(network(), X)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _compile_quickly():
-    """These models are tiny, so compilation is nearly all of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(params=ATTACKS, scope="module")

@@ -4,11 +4,13 @@ import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import matplotlib.image
 import numpy as np
 import pytest
 import safetensors.numpy
+from PIL import Image
 from toys import write_idx_folder
 
 import jaxrobust as jrb
@@ -43,6 +45,8 @@ def test_demo(cli, tmp_path):
     assert matplotlib.image.imread("jaxrobust-demo-2/examples.png").std() > 0.1
     summary = json.loads(cli("attack jaxrobust-demo-2/robust.safetensors --steps 50 --json"))
     assert 100 * summary["robust_accuracy"] == pytest.approx(robust[1], abs=0.06)
+    assert "Model Mimic" in table
+    assert "Between" in Path("jaxrobust-demo-2/report.html").read_text()
     assert "already exists" in cli("demo --out jaxrobust-demo-2", status=1)
 
 
@@ -103,6 +107,32 @@ def test_certify(cli, digit_net, digits):
     assert "With confidence 99.9%" in cli("certify net --limit 4 --sigma 0.25 --samples 200")
 
 
+def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
+    command = "audit net --eps 0.02 --limit 12 --out a --no-report --json"
+    summary = json.loads(cli(command))
+    saved, examples = json.loads(Path("a/audit.json").read_text()), np.load("a/examples.npz")
+    assert summary["broken"] == saved["verdicts"].count("broken") == len(examples["index"]) > 0
+    assert jrb.accuracy(digit_net, examples["x_adv"], digits[1][examples["index"]]) == 0
+    assert summary["command"] == "jaxrobust audit net --limit 12 --eps 0.02"
+    assert "already exists" in cli(command, status=1)
+    assert json.loads(cli(f"{command} --resume")) == summary
+    cli(f"{command} --resume --fail-under {summary['certified_accuracy']}")
+    assert "is under 100.00%" in cli(f"{command} --resume --fail-under 1 --gate unbroken", status=3)
+    assert "different threat" in cli(f"{command} --resume --eps 0.03", status=1)
+
+
+def test_a_users_model_with_normalisation_on_a_folder_sorted_by_class(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    (tmp_path / "mine.py").write_text("def build():\n    return lambda x: x[:, 0, 0, 2]")
+    for name, grey in ("dark", 102), ("light", 204):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for index in range(4):
+            Image.new("L", (2, 2), grey).save(tmp_path / "images" / name / f"{index}.png")
+    command = "attack mine:build --data images --limit 4 --mean 0 0 0.5 --std 0.1 --attack fmn"
+    cli(f"{command} --out r.npz")
+    np.testing.assert_allclose(np.load("r.npz")["distance"], [0.1, 0.1, 0.3, 0.3], atol=1e-4)
+
+
 def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
     command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 150 --out"
     arguments = [sys.executable, "-m", "jaxrobust", *command.split(), "killed"]
@@ -125,7 +155,7 @@ def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
         ("attack net --attack fgsm --steps 3", "--steps does not apply to fgsm"),
         ("attack net --out net", "already exists"),
         ("attack net --out net/result.npz", "not a writable folder"),
-        ("attack net --data nowhere", "nowhere does not exist"),
+        ("attack net --data no/where/", "no/where/ does not exist"),
         ("mimic nowhere:ask", "cannot import"),
         ("mimic net --method square --holdout 5", "--holdout does not apply"),
         ("certify net", "either --transform"),

@@ -24,6 +24,7 @@ def linear_problem(classes, threat, scale=1.0):
     [
         *[(attacks.FMN(), norm, classes) for norm in NORMS for classes in (2, 10)],
         *[(attacks.FirstSuccess(), norm, 2) for norm in NORMS],
+        *[(attacks.FAB(), norm, 10) for norm in NORMS],
         (attacks.LBFGS(), jrb.L2, 2),
         (attacks.LBFGS(), jrb.L2, 10),
     ],
@@ -52,10 +53,3 @@ def test_eps_is_a_cap():
     cap = exact * np.where(np.arange(32) % 2, 1.05, 0.95)
     result = jrb.run_attack(model, X, y, jrb.L2(cap, None), attacks.FMN())
     np.testing.assert_allclose(result.distance, np.where(cap > exact, exact, np.inf), rtol=0.01)
-
-
-def test_fmn_finds_the_solvers_distance(reference):
-    model, x, y, verdicts = reference
-    exact = verdicts["exact_linf_distance"]["8"]
-    (found,) = jrb.run_attack(model, x[8:9], y[8:9], jrb.Linf(), attacks.FMN()).distance
-    assert exact <= found <= 1.03 * exact

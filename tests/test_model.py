@@ -8,6 +8,8 @@ from toys import mlp, uniform
 
 import jaxrobust as jrb
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 X, KEY = uniform(6, 4), jax.random.key(0)
 
 

@@ -8,6 +8,8 @@ from toys import uniform
 
 import jaxrobust as jrb
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 
 def stock_cnn(net, x):
     def conv(layer, x):

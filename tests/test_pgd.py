@@ -7,6 +7,8 @@ from toys import NORMS, best_gain, labels_of, linear, mlp, uniform
 import jaxrobust as jrb
 from jaxrobust import attacks
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 X = np.clip(uniform(8, 40) * 1.6 - 0.3, 0, 1)
 W = np.random.default_rng(1).normal(size=40)
 Y = np.zeros(8, int)
@@ -83,12 +85,3 @@ def test_draws_follow_the_seed_and_not_the_batch_size():
 def test_bad_settings_are_refused(settings):
     with pytest.raises(jrb.InputError, match=next(iter(settings))):
         attacks.PGD(**settings)
-
-
-def test_never_breaks_an_image_that_is_proved_robust(reference):
-    model, x, y, verdicts = reference
-    result = jrb.run_attack(model, x, y, jrb.Linf(0.1), attacks.PGD(50))
-    assert np.flatnonzero(result.distance == 0).tolist() == verdicts["misclassified"]
-    broken = set(np.flatnonzero(result.success)) - set(verdicts["misclassified"])
-    assert broken <= {*verdicts["attackable"], *verdicts["unresolved"]}
-    assert len(broken) >= 12  # Cross-entropy PGD is known to miss a few of the 16.

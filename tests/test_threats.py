@@ -6,6 +6,8 @@ from toys import NORMS, best_gain, lengths, uniform
 
 import jaxrobust as jrb
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 RNG = np.random.default_rng(0)
 WISHES = np.float32(
     [
@@ -46,6 +48,18 @@ def test_projection_and_extreme_point_agree_with_general_solvers(norm, bounds):
     gains = [best_gain(threat, wish, x) for wish, x in zip(WISHES, X, strict=True)]
     np.testing.assert_allclose((delta * WISHES).sum(axis=1), gains, rtol=1e-5, atol=1e-6)
     assert (lengths(threat, delta) <= 0.7 * (1 + 1e-6)).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_shortest_step_undoes_the_extreme_point(norm):
+    threat = norm(0.3)
+    best = np.asarray(threat.extreme(WISHES, X)) - X
+    gains = (best * WISHES).sum(axis=1)
+    step = threat.shortest_step(X, -WISHES, -gains)
+    np.testing.assert_allclose((step * WISHES).sum(axis=1), gains, rtol=1e-4, atol=1e-6)
+    assert (lengths(threat, step) <= lengths(threat, best) + 1e-3).all()
+    too_far = X + threat.shortest_step(X, WISHES, gains + 1e3)
+    np.testing.assert_allclose(too_far, np.where(WISHES == 0, X, WISHES > 0), atol=1e-5)
 
 
 @pytest.mark.parametrize("norm", NORMS)

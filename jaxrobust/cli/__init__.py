@@ -25,11 +25,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     try:
         # Only the chosen command is imported, so that --help does not wait for JAX.
-        importlib.import_module(f"jaxrobust.cli.{type(options).__name__.lower()}").run(options)
+        command = importlib.import_module(f"jaxrobust.cli.{type(options).__name__.lower()}")
+        return command.run(options) or 0
     except (JaxRobustError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    return 0

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import attacks
-from jaxrobust.cli import common, options
+from jaxrobust.cli import common, inputs, options
 from jaxrobust.evaluate import accuracy, run_attack
-from jaxrobust.io.models import load_model
 from jaxrobust.threats import NORMS
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
@@ -20,6 +19,9 @@ _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
     "lbfgs": attacks.LBFGS,
     "first-success": attacks.FirstSuccess,
     "square": attacks.Square,
+    "apgd": attacks.APGD,
+    "fab": attacks.FAB,
+    "autoattack": attacks.AutoAttack,
 }
 
 
@@ -35,7 +37,9 @@ def run(command: options.Attack) -> None:
     nearest = isinstance(attack, attacks.MinimumNormAttack)
     uncapped = nearest and command.eps is None
     threat = NORMS[command.norm]() if uncapped else common.threat_of(command)
-    model, (x, y) = load_model(command.model), common.load_examples(command)
+    model = inputs.read_model(command)
+    data, index = inputs.read_examples(command, model)
+    x, y = data.x, data.y
     result = run_attack(
         model, x, y, threat, attack, command.target, command.seed, batch_size=command.batch_size
     )
@@ -52,4 +56,4 @@ def run(command: options.Attack) -> None:
     elif not uncapped:
         summary["robust_accuracy"] = result.robust_accuracy
         caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
-    common.finish_evaluation(command, summary, {**vars(result), "y": y}, caveat)
+    common.finish_evaluation(command, summary, {**vars(result), "y": y, "index": index}, caveat)

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import certify
-from jaxrobust.cli import common, options
+from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError
-from jaxrobust.io.models import load_model
 
 
 def run(command: options.Certify) -> None:
@@ -16,7 +15,9 @@ def run(command: options.Certify) -> None:
         raise InputError("give either --transform, such as rotation=10, or --sigma for smoothing")
     if transform is None and (command.risk is not None or command.sequential):
         raise InputError("--risk and --sequential do not apply to smoothing")
-    model, (x, y) = load_model(command.model), common.load_examples(command)
+    model = inputs.read_model(command)
+    data, index = inputs.read_examples(command, model)
+    x, y = data.x, data.y
     settings: dict[str, Any] = {
         "alpha": command.alpha,
         "seed": command.seed,
@@ -48,4 +49,4 @@ def run(command: options.Certify) -> None:
     summary |= {"distribution": result.distribution, "alpha": result.alpha}
     summary["simultaneous"] = result.simultaneous
     rows = {name: value for name, value in vars(result).items() if isinstance(value, np.ndarray)}
-    common.finish_evaluation(command, summary, {**rows, "y": y}, result.promise)
+    common.finish_evaluation(command, summary, {**rows, "y": y, "index": index}, result.promise)

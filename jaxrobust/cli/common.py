@@ -1,9 +1,11 @@
-"""What several commands do: read the options they share, and print or save results."""
+"""What several commands do: read the settings they share, and print or save results."""
 
 import inspect
 import io
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,8 @@ from rich.table import Table
 
 from jaxrobust import transforms
 from jaxrobust.cli import options
-from jaxrobust.errors import InputError, check_choice, check_count
-from jaxrobust.io.data import load_data
-from jaxrobust.io.files import check_writable, write_atomically
+from jaxrobust.errors import InputError, check_choice
+from jaxrobust.io.files import write_atomically
 from jaxrobust.threats import NORMS, Threat
 
 
@@ -53,16 +54,6 @@ def parse_transform(words: Sequence[str]) -> transforms.Transform | None:
     return transforms.Compose(*parts) if parts else None
 
 
-def load_examples(command: options.Evaluation) -> tuple[np.ndarray, np.ndarray]:
-    if command.out is not None:
-        check_writable(command.out, overwrite=command.overwrite)
-    if command.limit is not None:
-        check_count("--limit", command.limit)
-    x, y = load_data(command.data, command.split)
-    check_count(f"the number of examples in {command.data}", len(x))
-    return x[: command.limit], y[: command.limit]
-
-
 def finish_evaluation(
     command: options.Evaluation,
     summary: Mapping[str, Any],
@@ -76,9 +67,18 @@ def finish_evaluation(
         print_table((), [(name.replace("_", " "), _show(name, v)) for name, v in summary.items()])
         print(caveat, end="\n" if caveat else "")
     if command.out is not None:
-        content = io.BytesIO()
-        np.savez_compressed(content, allow_pickle=False, **rows)
-        write_atomically(command.out, content.getvalue(), overwrite=command.overwrite)
+        save_arrays(command.out, rows, overwrite=command.overwrite)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any], *, overwrite: bool) -> None:
+    content = io.BytesIO()
+    np.savez_compressed(content, allow_pickle=False, **arrays)
+    write_atomically(path, content.getvalue(), overwrite=overwrite)
+
+
+def unused_folder(name: str) -> Path:
+    names = (f"{name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    return next(path for path in map(Path, names) if not path.exists())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

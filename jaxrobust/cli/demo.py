@@ -1,8 +1,8 @@
 """`jaxrobust demo`."""
 
-import itertools
 import sys
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 from flax import nnx
 
@@ -11,14 +11,15 @@ from jaxrobust.cli import common, options
 from jaxrobust.errors import check_seed
 from jaxrobust.io.files import check_writable
 
-_FILES = "standard.safetensors", "robust.safetensors", "examples.png"
-_SHOWN = 8
+_FILES = "standard.safetensors", "robust.safetensors", "examples.png", "report.html"
+_SHOWN, _AUDITED = 8, 64
+_TARGETS, _HOLDOUT, _QUERIES = 50, 300, 40
 
 
 def run(command: options.Demo) -> None:
     check_seed(command.seed)
-    folder = command.out or _unused_folder()
-    standard_file, robust_file, picture = paths = [folder / name for name in _FILES]
+    folder = command.out or common.unused_folder("jaxrobust-demo")
+    standard_file, robust_file, picture, page = paths = [folder / name for name in _FILES]
     for path in paths:
         check_writable(path, overwrite=command.overwrite)
     seed, overwrite, threat = command.seed, command.overwrite, jrb.Linf(0.1)
@@ -33,11 +34,11 @@ def run(command: options.Demo) -> None:
 
     _say(f"Training a dense network on {len(train_set[0]):,} MNIST images")
     net = jrb.nets.FC(rngs=nnx.Rngs(seed))
-    net = jrb.train(net, *train_set, seed=seed, checkpoint=standard_file, overwrite=overwrite)
-    attack("standard", net)
+    standard = jrb.train(net, *train_set, seed=seed, checkpoint=standard_file, overwrite=overwrite)
+    attack("standard", standard)
     _say("Retraining it on attacked images")
     net = jrb.train(
-        net,
+        standard,
         *train_set,
         jrb.training.SaddlePoint(threat),
         epochs=15,
@@ -52,12 +53,29 @@ def run(command: options.Demo) -> None:
     jrb.report.save_figure(picture, figure, overwrite=overwrite)
     print(f"\nAccuracy on {len(x):,} test images; the attack may change each pixel by 0.1.")
     common.print_table(("network", "clean", "under attack"), table)
-    print("Wrote", ", ".join(map(str, paths)))
+
+    _say("Attacking the standard network through its answers alone")
+    _mimic(standard, x[:_TARGETS], y[:_TARGETS], threat, train_set[0][:_HOLDOUT], seed)
+
+    _say(f"Auditing the robust network on {_AUDITED} images")
+    x, y = x[:_AUDITED], y[:_AUDITED]
+    settings = {"command": f"jaxrobust demo --seed {seed}"}
+    report = jrb.report.audit_report(net, x, jrb.audit(net, x, y, threat, seed), settings=settings)
+    report.save(page, overwrite=overwrite)
+    print(f"\n{report}\n\nWrote", ", ".join(map(str, paths)))
 
 
-def _unused_folder() -> Path:
-    names = (f"jaxrobust-demo{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-    return next(path for path in map(Path, names) if not path.exists())
+def _mimic(net: nnx.Module, x: Any, y: Any, threat: jrb.Threat, holdout: Any, seed: int) -> None:
+    teacher = partial(jrb.predict, jrb.as_model(net))
+    budget = _QUERIES + len(holdout) // len(x)
+    results = {
+        "Model Mimic": jrb.model_mimic(teacher, x, y, threat, holdout, _QUERIES, seed),
+        "Square": jrb.blackbox.square_attack(teacher, x, y, threat, budget, seed),
+    }
+    print(f"\nWith no gradients, and {budget} queries for each of {len(x)} images:")
+    common.print_table(
+        ("attack", "fooled"), [(n, f"{r.fooled_rate:.0%}") for n, r in results.items()]
+    )
 
 
 def _say(stage: str) -> None:

@@ -30,7 +30,15 @@ Number = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class Common:
     data: str = "mnist-sample"
-    """A folder of IDX files, or the sample that ships with jaxrobust."""
+    """A folder of images per class or of IDX files, an .npz file, or a tensorflow-datasets name."""
+    size: tuple[int, ...] = ()
+    """Scale and crop image files to this side, or height and width."""
+    channels: Literal["auto", "first", "last", "none"] = "auto"
+    """Where a stored array has its channels."""
+    scale: float | None = None
+    """The stored value of white, if the data's type does not tell."""
+    max_bytes: int = 4 * 2**30
+    """Refuse data that would take more memory than this."""
     seed: int = 0
     """The same seed gives the same result."""
     overwrite: bool = False
@@ -48,11 +56,15 @@ class Ball:
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Common):
     model: tyro.conf.Positional[Path]
-    """A checkpoint written by `jaxrobust train`."""
+    """A checkpoint, an .onnx file, or package.module:name for your own JAX model."""
+    mean: tuple[float, ...] = ()
+    """Subtracted inside the model, so that eps stays in pixel units. One, or one a channel."""
+    std: tuple[float, ...] = ()
+    """Likewise divided by."""
     split: str = "test"
-    """train or test."""
+    """Such as train or test."""
     limit: int | None = None
-    """Use only this many examples, from the start."""
+    """Use only the first so many examples; evenly spaced ones if the data is sorted by class."""
     out: Path | None = None
     """Write the result for each example to this .npz file."""
     json: bool = False
@@ -61,10 +73,10 @@ class Evaluation(Common):
 
 @dataclass(frozen=True, kw_only=True)
 class Demo:
-    """Train a network on MNIST, attack it, harden it, and show the difference."""
+    """Train a network on MNIST, attack it, harden it, attack it blind, and audit it."""
 
     out: Path | None = None
-    """The folder for the models and the picture. By default a new one, jaxrobust-demo."""
+    """The folder for the models, picture and report. By default a new one, jaxrobust-demo."""
     seed: int = 0
     """The same seed gives the same result."""
     overwrite: bool = False
@@ -81,7 +93,7 @@ class Train(Ball, Common):
     """The architecture; fc by default."""
     init: Path | None = None
     """Start from this checkpoint's network instead of a new one."""
-    objective: Literal["standard", "pgd", "trades", "fast"] | None = None
+    objective: Literal["standard", "pgd", "trades", "fast", "interval"] | None = None
     """By default pgd if an attack option such as --eps is given, and otherwise standard."""
     steps: int | None = None
     """Attack steps per batch; 4 by default."""
@@ -89,8 +101,8 @@ class Train(Ball, Common):
     """The weight of robustness in trades; 6 by default."""
     augment: tuple[str, ...] = ()
     """Random transformations of each batch, as for certify: rotation=10 noise=0.25."""
-    ramp_epochs: float = 1.0
-    """eps grows from 0 over this many epochs, or over half the run if that is shorter."""
+    ramp_epochs: float | None = None
+    """eps grows from 0 over this many epochs: by default one, or half the run for interval."""
     epochs: int = 10
     """Passes over the training split."""
     batch_size: int = 128
@@ -101,6 +113,8 @@ class Train(Ball, Common):
     """The share of hidden units to drop; none by default."""
     weight_decay: float = 0.0
     """Times the sum of squared weights, added to the loss."""
+    json: bool = False
+    """Print the summary as JSON."""
     resume: bool = False
     """Continue the run saved in --out. Repeat the other options unchanged."""
 
@@ -110,9 +124,19 @@ class Attack(Ball, Evaluation):
     """Attack a classifier and report how much of its accuracy survives."""
 
     attack: Literal[
-        "pgd", "fgsm", "fast-gradient", "iterative-sign", "fmn", "lbfgs", "first-success", "square"
+        "pgd",
+        "fgsm",
+        "fast-gradient",
+        "iterative-sign",
+        "fmn",
+        "lbfgs",
+        "first-success",
+        "square",
+        "apgd",
+        "fab",
+        "autoattack",
     ] = "pgd"
-    """The method. fmn, lbfgs and first-success look for the nearest example, and need no --eps."""
+    """The method. fmn, fab, lbfgs and first-success seek the nearest example, and need no --eps."""
     steps: int | None = None
     """Steps per run; by default the method's own."""
     step_size: Number | None = None
@@ -132,9 +156,9 @@ class Mimic(Ball, Evaluation):
     """Attack a classifier through its answers alone, counting every query."""
 
     model: tyro.conf.Positional[Path]
-    """A checkpoint, or package.module:name for your own function of a NumPy batch."""
+    """A checkpoint, an .onnx file, or package.module:name for any function of a NumPy batch."""
     limit: int | None = 100
-    """The number of targets, from the start of the split."""
+    """The number of targets."""
     method: Literal["shared", "published", "square", "transfer"] = "shared"
     """Model Mimic tuned for few queries, or as published, or one of two baselines."""
     max_queries: int | None = None
@@ -152,7 +176,7 @@ class Certify(Evaluation):
     """Bound the chance that a random change alters a prediction, or certify an L2 radius."""
 
     limit: int | None = 100
-    """Use only this many examples, from the start."""
+    """Use only the first so many examples; evenly spaced ones if the data is sorted by class."""
     transform: tuple[str, ...] = ()
     """Applied in order, such as rotation=10 brightness=-0.1:0.2. Also translation, scale,
     contrast, gamma, blur and noise."""
@@ -170,10 +194,29 @@ class Certify(Evaluation):
     """Make alpha the chance that any of the verdicts is wrong."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Audit(Ball, Evaluation):
+    """Bracket true robust accuracy between the strongest attacks and sound certificates."""
+
+    out: Path | None = None
+    """The folder for the results. By default a new one, jaxrobust-audit."""
+    resume: bool = False
+    """Continue the audit in --out. Repeat the other options unchanged."""
+    fail_under: Number | None = None
+    """Exit with status 3 if robust accuracy is below this share, such as 0.9."""
+    gate: Literal["certified", "unbroken"] = "certified"
+    """The end of the bracket that --fail-under tests: the proved one, or the attacks'."""
+    no_report: bool = False
+    """Skip report.html and the extra measurements in it."""
+    batch_size: int | None = None
+    """Examples attacked at once."""
+
+
 COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": Demo,
     "train": Train,
     "attack": Attack,
+    "audit": Audit,
     "mimic": Mimic,
     "certify": Certify,
 }

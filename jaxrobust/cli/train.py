@@ -1,19 +1,21 @@
 """`jaxrobust train`."""
 
+import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
 from jaxrobust import training
 from jaxrobust.attacks import PGD
-from jaxrobust.cli import common, options
+from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError, check_count, check_seed
 from jaxrobust.evaluate import accuracy
-from jaxrobust.io.data import load_data
+from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.models import load_net
+from jaxrobust.model import as_model
 from jaxrobust.nets import ARCHITECTURES
 
 _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
@@ -21,16 +23,20 @@ _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
     "pgd": training.SaddlePoint,
     "trades": training.TRADES,
     "fast": training.FastAdversarial,
+    "interval": training.IntervalBound,
 }
 
 
 def run(command: options.Train) -> None:
     check_seed(command.seed)
     objective = _objective(command)
-    x, y = load_data(command.data, "train")
-    check_count(f"the number of examples in {command.data}", len(x))
+    data = inputs.read_split(command, "train")
+    start = _network(command, data)
+    x, y = inputs.fit_grey(data.x, as_model(start)), data.y
+    ramp = command.epochs / 2 if command.objective == "interval" else min(1, command.epochs / 2)
+    log = sys.stderr if command.json else sys.stdout
     net = training.train(
-        _network(command, x, y),
+        start,
         x,
         y,
         objective,
@@ -38,15 +44,19 @@ def run(command: options.Train) -> None:
         batch_size=command.batch_size,
         learning_rate=command.learning_rate,
         weight_decay=command.weight_decay,
-        ramp_epochs=min(command.ramp_epochs, command.epochs / 2),
+        ramp_epochs=ramp if command.ramp_epochs is None else command.ramp_epochs,
         augment=common.parse_transform(command.augment),
         seed=command.seed,
         checkpoint=command.out,
         resume=command.resume,
         overwrite=command.overwrite,
-        on_epoch=lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}"),
+        on_epoch=lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}", log),
     )
-    print(f"Clean accuracy on the training split: {accuracy(net, x, y):.2%}. Saved {command.out}")
+    clean = accuracy(net, x, y)
+    if command.json:
+        print(json.dumps({"checkpoint": str(command.out), "train_accuracy": clean}))
+    else:
+        print(f"Clean accuracy on the training split: {clean:.2%}. Saved {command.out}")
 
 
 def _objective(command: options.Train) -> training.Objective:
@@ -57,18 +67,21 @@ def _objective(command: options.Train) -> training.Objective:
     threat = None if name == "standard" else common.threat_of(command)
     attack = None
     if command.steps is not None:
-        if name == "fast":
-            raise InputError("--steps does not apply to fast, which takes one")
+        if name in ("fast", "interval"):
+            raise InputError(f"--steps does not apply to {name}")
         check_count("--steps", command.steps)
         attack = PGD(command.steps, relative_step=2 / command.steps)
     return common.build(name, _OBJECTIVES[name], threat=threat, attack=attack, beta=command.beta)
 
 
-def _network(command: options.Train, x: np.ndarray, y: np.ndarray) -> Any:
+def _network(command: options.Train, data: Dataset) -> Any:
     if command.init is None:
         architecture = ARCHITECTURES[command.net or "fc"]
-        classes, dropout = int(y.max()) + 1, command.dropout or 0.0
-        return architecture(x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
+        classes, dropout = (
+            max(int(data.y.max()) + 1, len(data.class_names or ())),
+            command.dropout or 0.0,
+        )
+        return architecture(data.x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
     if command.net is not None or command.dropout is not None:
         raise InputError("--net and --dropout do not apply with --init, whose network has its own")
     if command.init.resolve() == command.out.resolve():

@@ -86,6 +86,11 @@ def write_checkpoint(
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
     path = Path(path).expanduser()
+    return Checkpoint(path, read_metadata(path, _METADATA_KEY, FORMAT_VERSION, "checkpoint"))
+
+
+def read_metadata(path: Path, key: str, latest_version: int, kind: str) -> dict[str, Any]:
+    """The versioned JSON that a safetensors file keeps under `key`."""
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     try:
@@ -93,19 +98,19 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
             header = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated, or is not a safetensors file: {error}") from error
-    if _METADATA_KEY not in header:
-        raise InputError(f"{path} is a safetensors file, but not a jaxrobust checkpoint")
+    if key not in header:
+        raise InputError(f"{path} is a safetensors file, but not a jaxrobust {kind}")
     try:
-        metadata = json.loads(header[_METADATA_KEY])
-        newer = metadata["version"] > FORMAT_VERSION
+        metadata = json.loads(header[key])
+        newer = metadata["version"] > latest_version
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} has damaged metadata") from error
     if newer:
         raise InputError(
             f"{path} has format version {metadata['version']}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade jaxrobust"
+            f"{latest_version}: upgrade jaxrobust"
         )
-    return Checkpoint(path, metadata)
+    return metadata
 
 
 def _named_leaves(section: str, tree: Any) -> dict[str, Any]:

@@ -1,43 +1,78 @@
-"""Load a labelled data set."""
+"""Load a labelled data set from wherever it is kept."""
 
+import re
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.errors import InputError, check_choice
+from jaxrobust.errors import InputError, check_choice, check_count, check_positive
+from jaxrobust.io.dataset import MAX_BYTES, Channels, Dataset, Reading
 from jaxrobust.io.files import PathLike
-from jaxrobust.io.idx import find_idx, read_idx
+from jaxrobust.io.idx import has_idx, read_idx_folder
+from jaxrobust.io.image_folder import read_image_folder
+from jaxrobust.io.npz import read_npz
 
-MAX_BYTES = 4 * 2**30
 _SAMPLE = Path(__file__).parent / "mnist_sample"
+_TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
 
 
 def load_data(
-    source: PathLike, split: str = "test", *, max_bytes: int = MAX_BYTES
+    source: PathLike, split: str = "test", **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return inputs (float32 in [0, 1], channels last) and int32 labels.
+    """Return inputs (float32 in [0, 1], channels last) and int32 labels. See `load_dataset`."""
+    dataset = load_dataset(source, split, **options)
+    return dataset.x, dataset.y
 
-    `source` is "mnist-sample" or a folder of IDX files; `split` is "train" or "test". Inputs that
-    would take more than `max_bytes` of memory are refused before they are read.
+
+def load_dataset(
+    source: PathLike,
+    split: str = "test",
+    *,
+    max_bytes: int = MAX_BYTES,
+    channels: Channels = "auto",
+    scale: float | None = None,
+    size: int | tuple[int, int] | None = None,
+) -> Dataset:
+    """Return inputs and labels, with the names of classes and files where there are any.
+
+    Args:
+        source: "mnist-sample", a folder of IDX files, an .npz file, a folder of images per class,
+            or a tensorflow-datasets name. A path wins over a name, unless that starts "tfds:".
+        split: Such as "train" or "test". tensorflow-datasets also takes slices: "test[:500]".
+        max_bytes: Data that would take more memory is refused before it is read.
+        channels: Where a stored array has them, if its shape does not show.
+        scale: The stored value of white. By default 255 for bytes, 65535 for 16 bits, else 1.
+        size: For image files: scale each to cover this (height, width), and crop the centre.
     """
-    check_choice("split", split, ("train", "test"))
-    folder = _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise InputError(f"{source} {problem}; give a folder of IDX files, or mnist-sample")
-    image_file, label_file = (find_idx(folder, split, kind) for kind in ("images", "labels"))
-    x = _to_unit_range(read_idx(image_file, max_bytes), str(image_file))
-    return x, checks.check_labels(read_idx(label_file, max_bytes), len(x), name=str(label_file))
-
-
-def _to_unit_range(stored: np.ndarray, name: str) -> np.ndarray:
-    x = checks.check_inputs(stored, name=name)
-    if stored.dtype == np.uint8:
-        x /= 255
-    elif x.size and (x.min() < 0 or x.max() > 1):
+    check_count("max_bytes", max_bytes)
+    check_choice("channels", channels, get_args(Channels))
+    if scale is not None:
+        check_positive("scale", scale)
+    size = (size, size) if isinstance(size, int) else size
+    for side in size or ():
+        check_count("size", side)
+    reading = Reading(max_bytes, channels, scale, size)
+    dataset = _read(source, split, reading)
+    if size is not None and dataset.x.shape[1:3] != size:
         raise InputError(
-            f"{name} holds {stored.dtype.name} values in [{x.min()!s}, {x.max()!s}], whose scale "
-            "is unknown: store bytes, or values in [0, 1]"
+            f"size applies to image files only, and {source} has shape {dataset.x.shape}"
         )
-    return x[..., None] if x.ndim == 3 else x
+    return dataset
+
+
+def _read(source: PathLike, split: str, reading: Reading) -> Dataset:
+    path = _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
+    name = source.removeprefix("tfds:") if isinstance(source, str) else ""
+    by_name = not path.exists() and _TFDS_NAME.fullmatch(name) and not name.endswith(".npz")
+    if by_name or (path / "dataset_info.json").is_file():
+        from jaxrobust.io.tfds import read_tfds  # Slow to import, so only when it is needed.
+
+        return read_tfds(name if by_name else path, split, reading)
+    if path.is_dir():
+        return (read_idx_folder if has_idx(path) else read_image_folder)(path, split, reading)
+    if not path.exists():
+        raise InputError(f"{source} does not exist")
+    if path.suffix.lower() != ".npz":
+        raise InputError(f"{source} is not an .npz file or a folder; pickles are never opened")
+    return read_npz(path, split, reading)

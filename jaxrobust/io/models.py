@@ -1,5 +1,6 @@
 """Save and load networks."""
 
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
@@ -9,6 +10,8 @@ from jaxrobust.io import checkpoints
 from jaxrobust.io.files import PathLike
 from jaxrobust.model import Model, as_model, evaluation_view
 from jaxrobust.nets import ARCHITECTURES
+
+_PICKLES = ".pt", ".pth", ".pkl", ".pickle", ".joblib"
 
 
 def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> None:
@@ -42,6 +45,21 @@ def load_net(path: PathLike, like: nnx.Module | None = None) -> Any:
     return evaluation_view(net)
 
 
-def load_model(path: PathLike) -> Model:
-    """Load a checkpoint of a built-in network, ready to attack."""
-    return as_model(load_net(path))
+def load_model(path: PathLike, *, channels_first: bool | None = None) -> Model:
+    """Load a checkpoint of a built-in network, or an .onnx file, ready to attack.
+
+    The model always takes channels-last data. `channels_first` states an ONNX graph's own layout,
+    for the rare graph whose operators and shape do not show it.
+    """
+    path = Path(path).expanduser()
+    if path.suffix.lower() in _PICKLES:
+        raise InputError(f"{path} is a pickle, which could run code: export the model to ONNX")
+    if path.suffix.lower() != ".onnx" or not path.is_file():
+        return as_model(load_net(path))
+    try:
+        from jaxrobust.io.onnx.reader import load_onnx
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'ONNX needs {error.name}: install the extra, as in pip install ".[onnx]"'
+        ) from error
+    return load_onnx(path, channels_first)

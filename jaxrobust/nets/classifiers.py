@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxrobust import fast_layers
 from jaxrobust.arrays import flat_rows
 from jaxrobust.errors import InputError, check_count
-from jaxrobust.nets import fast_layers
 
 MNIST_SHAPE = (28, 28, 1)
 

@@ -1,6 +1,7 @@
 """Standard and robust training of NNX modules."""
 
 from jaxrobust.training.distillation import Distillation, LogitMatching, distill_step
+from jaxrobust.training.interval import IntervalBound
 from jaxrobust.training.loop import train
 from jaxrobust.training.objectives import (
     TRADES,
@@ -16,6 +17,7 @@ __all__ = [
     "TRADES",
     "Distillation",
     "FastAdversarial",
+    "IntervalBound",
     "LogitMatching",
     "Objective",
     "Recipe",

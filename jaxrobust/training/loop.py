@@ -13,13 +13,14 @@ import optax
 from flax import nnx
 
 from jaxrobust import checks
+from jaxrobust.arrays import fingerprint
 from jaxrobust.batching import progress_bar
 from jaxrobust.errors import InputError, TrainingDiverged, check_count, check_positive, check_seed
 from jaxrobust.io import checkpoints
 from jaxrobust.io.files import PathLike, check_writable
 from jaxrobust.model import Model, as_model
 from jaxrobust.training.objectives import Objective, Standard
-from jaxrobust.training.resume import fingerprint, flatten_settings, resume_run, save_run
+from jaxrobust.training.resume import flatten_settings, resume_run, save_run
 from jaxrobust.training.step import Recipe, TrainState, train_step
 from jaxrobust.transforms import checked_transform
 

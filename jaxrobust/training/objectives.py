@@ -13,6 +13,7 @@ from jaxrobust.attacks import PGD, Problem
 from jaxrobust.errors import InputError, check_positive
 from jaxrobust.model import Model, as_model, mode_flags
 from jaxrobust.nets import LogisticRegression
+from jaxrobust.rewrites import with_fast_gradients
 from jaxrobust.threats import Threat
 
 
@@ -103,6 +104,6 @@ def training_logits(net: Any, x: Array) -> Array:
 
 def pose(net: Any, x: Array, y: Array, threat: Threat, key: Array, strength: Array) -> Problem:
     """The inner attack: on the network in evaluation mode, with no gradient to its weights."""
-    model = lax.stop_gradient(as_model(net))
+    model = with_fast_gradients(lax.stop_gradient(as_model(net)))
     keys = example_keys(key, jnp.arange(len(x)))
     return Problem(model, x, y, None, threat.with_eps(threat.eps * strength), keys)

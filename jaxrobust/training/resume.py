@@ -1,7 +1,6 @@
 """Saving a run, and taking it up again only if it is the same run."""
 
 import dataclasses
-import hashlib
 import json
 from typing import Any
 
@@ -9,20 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.arrays import fingerprint
 from jaxrobust.errors import InputError
 from jaxrobust.io import checkpoints
 from jaxrobust.io.files import PathLike
 from jaxrobust.threats import Threat
 from jaxrobust.training.step import TrainState
-
-
-def fingerprint(arrays: Any) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(arrays):
-        array = np.ascontiguousarray(leaf)
-        digest.update(str(array.shape).encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()[:16]
 
 
 def flatten_settings(name: str, value: Any) -> dict[str, Any]:

@@ -15,43 +15,69 @@ import numpy as np
 from jax import Array, lax
 
 Padding = tuple[tuple[int, int], ...]
+Strides = tuple[int, ...] | None
 
 # With so few input channels a convolution back to them leaves the vector units idle.
 _FEW_CHANNELS = 4
 
 
-def _stock_conv(x: Array, kernel: Array, padding: Padding) -> Array:
+def _stock_conv(x: Array, kernel: Array, padding: Padding, strides: Strides = None) -> Array:
     spatial = "DHW"[-len(padding) :]
     layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    strides = (1,) * len(padding)
+    strides = strides or (1,) * len(padding)
     return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def conv(x: Array, kernel: Array, padding: Padding) -> Array:
-    """A stride-1 convolution of (N, *space, C) with (*window, C, features)."""
-    return _stock_conv(x, kernel, padding)
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def conv(x: Array, kernel: Array, padding: Padding, strides: Strides = None) -> Array:
+    """The convolution of (N, *space, C) with (*window, C, features)."""
+    return _stock_conv(x, kernel, padding, strides)
 
 
-def _conv_backward(padding: Padding, saved: Any, cotangent: Array) -> tuple[Array, Array]:
+def _conv_forward(x: Array, kernel: Array, padding: Padding, strides: Strides) -> tuple[Array, Any]:
+    return _stock_conv(x, kernel, padding, strides), (x, kernel)
+
+
+def _conv_backward(padding: Padding, strides: Strides, saved: Any, g: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    _, stock = jax.vjp(partial(_stock_conv, padding=padding), x, kernel)
-    window = kernel.shape[:-2]
+    _, stock = jax.vjp(partial(_stock_conv, padding=padding, strides=strides), x, kernel)
 
     def on_cpu(g: Array) -> Array:
-        if x.shape[-1] <= _FEW_CHANNELS:
-            return jax.vjp(lambda x: _conv_by_patches(x, kernel, padding), x)[1](g)[0]
-        flipped = jnp.flip(kernel, tuple(range(len(window)))).swapaxes(-1, -2)
-        full = tuple((k - 1 - lo, k - 1 - hi) for k, (lo, hi) in zip(window, padding, strict=True))
-        return _stock_conv(g, flipped, full)
+        if strides is None or max(strides) == 1:
+            return _transposed_conv(g, x, kernel, padding)
+        # Folding each stride's cells into channels leaves a stride-1 convolution, with no zeros
+        # between the entries of its gradient.
+        window = [-(-size // step) for size, step in zip(kernel.shape, strides, strict=False)]
+        cells = [size + width - 1 for size, width in zip(g.shape[1:], window, strict=False)]
+        folded, unfold = jax.vjp(lambda x: _fold(x, [lo for lo, _ in padding], cells, strides), x)
+        folded_kernel = _fold(jnp.moveaxis(kernel, -1, 0), [0] * len(window), window, strides)
+        valid = ((0, 0),) * len(window)
+        return unfold(_transposed_conv(g, folded, jnp.moveaxis(folded_kernel, 0, -1), valid))[0]
 
-    to_input = lax.platform_dependent(cotangent, cpu=on_cpu, default=lambda g: stock(g)[0])
-    return to_input, stock(cotangent)[1]
+    return lax.platform_dependent(g, cpu=on_cpu, default=lambda g: stock(g)[0]), stock(g)[1]
 
 
-conv.defvjp(
-    lambda x, kernel, padding: (_stock_conv(x, kernel, padding), (x, kernel)), _conv_backward
-)
+conv.defvjp(_conv_forward, _conv_backward)
+
+
+def _fold(x: Array, before: list[int], cells: list[int], strides: tuple[int, ...]) -> Array:
+    """Pad or crop each spatial axis to cells * stride, and move the strides into the channels."""
+    axes = list(zip(before, cells, strides, x.shape[1:-1], strict=True))
+    edges = [(lo, count * step - size - lo, 0) for lo, count, step, size in axes]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = x.reshape(len(x), *itertools.chain(*zip(cells, strides, strict=True)), -1)
+    x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
+    return x.reshape(len(x), *cells, -1)
+
+
+def _transposed_conv(g: Array, x: Array, kernel: Array, padding: Padding) -> Array:
+    """The input gradient of a stride-1 convolution, from forward operations only."""
+    window = kernel.shape[:-2]
+    if x.shape[-1] <= _FEW_CHANNELS:
+        return jax.vjp(lambda x: _conv_by_patches(x, kernel, padding), x)[1](g)[0]
+    flipped = jnp.flip(kernel, tuple(range(len(window)))).swapaxes(-1, -2)
+    full = tuple((k - 1 - lo, k - 1 - hi) for k, (lo, hi) in zip(window, padding, strict=True))
+    return _stock_conv(g, flipped, full)
 
 
 def _conv_by_patches(x: Array, kernel: Array, padding: Padding) -> Array:

@@ -1,0 +1,31 @@
+"""Survivors of pyautoattack, `AutoAttack` and `audit` on the study's networks, in each norm.
+
+The argument is the study's folder of models. Each eps leaves part of the images standing.
+"""
+
+import sys
+
+from peers import autoattack_survivors, to_torch
+
+import jaxrobust as jrb
+
+CASES = {
+    "fc-plain": (200, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
+    "fc-robust": (200, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
+    "cnn-plain": (100, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
+    "cnn-robust": (100, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
+}
+
+for name in sys.argv[2:] or CASES:
+    net, (count, *threats) = jrb.load_net(f"{sys.argv[1]}/{name}-0.safetensors"), CASES[name]
+    x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
+    for threat in threats:
+        peer = autoattack_survivors(to_torch(net), x, y, threat)
+        ours = (~jrb.run_attack(net, x, y, threat, jrb.attacks.AutoAttack()).success).sum()
+        audit = jrb.audit(net, x, y, threat)
+        print(
+            f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: pyautoattack {peer}, "
+            f"AutoAttack {ours}, audit {audit.bracket[1] * count:.0f} "
+            f"({audit.certified.sum()} certified)",
+            flush=True,
+        )

@@ -1,0 +1,123 @@
+"""An audit's verdicts, and what follows from them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrobust.certify.statistics import check_probability, clopper_pearson
+from jaxrobust.threats import Threat
+
+CLEAN, BOUNDS, BLACK_BOX = "clean", "bounds", "Square"
+
+# Now and then Square finds one example by luck. More than this share is a sign.
+_LUCKY_SHARE = 0.002
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """One verdict per example. The four masks are disjoint and cover the data."""
+
+    threat: Threat
+    seed: int
+    y: np.ndarray
+    stage: np.ndarray
+    """What decided each example: "clean", "bounds", an attack's name, or "" if nothing did."""
+    x_adv: np.ndarray
+    """The adversarial example where broken, and otherwise the input."""
+    margin: np.ndarray
+    """The proved lower bound on the label's lead; -inf where none was computed."""
+    zero_gradient: np.ndarray
+    """Correctly classified, with an input gradient that is zero or not a number."""
+    notes: tuple[str, ...]
+    """What was skipped or added, and why."""
+
+    @property
+    def misclassified(self) -> np.ndarray:
+        return self.stage == CLEAN
+
+    @property
+    def certified(self) -> np.ndarray:
+        return self.stage == BOUNDS
+
+    @property
+    def undecided(self) -> np.ndarray:
+        return self.stage == ""
+
+    @property
+    def broken(self) -> np.ndarray:
+        return ~(self.misclassified | self.certified | self.undecided)
+
+    @property
+    def verdicts(self) -> np.ndarray:
+        masks = [self.misclassified, self.broken, self.certified]
+        return np.select(masks, ["misclassified", "broken", "certified"], "undecided")
+
+    @property
+    def bracket(self) -> tuple[float, float]:
+        """True robust accuracy on these examples lies between these two."""
+        return float(self.certified.mean()), float((self.certified | self.undecided).mean())
+
+    def population_bracket(self, confidence: float = 0.95) -> tuple[float, float]:
+        """The same for the distribution, if the examples are independent draws from it."""
+        check_probability("confidence", confidence)
+        counts = [(~self.certified).sum(), (self.certified | self.undecided).sum()]
+        uncertified, surviving = clopper_pearson(counts, len(self.y), (1 - confidence) / 2)
+        return float(1 - uncertified), float(surviving)
+
+    @property
+    def masking_signs(self) -> list[str]:
+        """Evidence that gradients mislead, in which case the upper end is probably too high."""
+        signs = []
+        if (count := (self.stage == BLACK_BOX).sum()) > max(_LUCKY_SHARE * len(self.y), 1):
+            signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
+        if count := (self.zero_gradient & ~self.certified).sum():
+            signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")
+        return signs
+
+    def summary(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        verdicts = Counter(self.verdicts.tolist())
+        return {
+            "examples": len(self.y),
+            "clean_accuracy": float((~self.misclassified).mean()),
+            "certified_accuracy": self.bracket[0],
+            "unbroken_accuracy": self.bracket[1],
+            "population_bracket_95": list(self.population_bracket()),
+            **{
+                name: verdicts[name]
+                for name in ("misclassified", "broken", "certified", "undecided")
+            },
+            "decided_by": dict(Counter(self.stage[~self.undecided].tolist()).most_common()),
+            "masking_signs": self.masking_signs,
+            "notes": list(self.notes),
+        }
+
+    def headline(self) -> str:
+        norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
+        eps = f"{self.threat.eps:.4g}" if self.threat.eps.ndim == 0 else "each one's own eps"
+        lower, upper = self.bracket
+        # Rounded outwards, so that the sentence stays true.
+        lower, upper = np.floor(lower * 1e4 + 1e-6) / 1e4, np.ceil(upper * 1e4 - 1e-6) / 1e4
+        return (
+            f"Between {lower:.2%} and {abs(upper):.2%} of these {len(self.y):,} examples "
+            f"stay correct under every {norm} perturbation up to {eps}."
+        )
+
+    def __repr__(self) -> str:
+        summary = self.summary()
+        counts = (
+            f"{summary[v]:,} {v}" for v in ("certified", "undecided", "broken", "misclassified")
+        )
+        stages = (f"{name} {count:,}" for name, count in summary["decided_by"].items())
+        lower, upper = summary["population_bracket_95"]
+        lines = [
+            self.headline(),
+            f"Verdicts: {', '.join(counts)}.",
+            f"Decided by: {', '.join(stages) or 'nothing'}.",
+            f"On new data like this, with 95% confidence: between {lower:.1%} and {upper:.1%}.",
+            *(f"Sign of masked gradients: {sign}" for sign in self.masking_signs),
+            *self.notes,
+        ]
+        return "\n".join(lines)

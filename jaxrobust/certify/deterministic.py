@@ -1,0 +1,132 @@
+"""Prove that no perturbation in a threat changes a prediction."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrobust import checks
+from jaxrobust.batching import map_batches
+from jaxrobust.certify.propagation import crown
+from jaxrobust.certify.propagation.graph import read_model
+from jaxrobust.certify.propagation.intervals import ALLOWANCE, all_intervals
+from jaxrobust.errors import check_choice, check_count
+from jaxrobust.evaluate import Task
+from jaxrobust.model import Model
+from jaxrobust.threats import Threat
+
+Method = Literal["ibp", "crown", "alpha-crown"]
+
+# Examples are bounded one after another, so a batch only spreads the cost of a call.
+_BATCH = 4
+
+
+@dataclass(frozen=True)
+class BoundCertificate:
+    """Deterministic evidence, one row per example. A failed proof shows nothing."""
+
+    certified: np.ndarray
+    """The label wins everywhere in the ball and the box."""
+    margin: np.ndarray
+    """A lower bound on its lead there, after the allowance for rounding; -inf if none is known."""
+
+    @property
+    def certified_accuracy(self) -> float:
+        """A lower bound on true robust accuracy."""
+        return float(self.certified.mean()) if len(self.certified) else float("nan")
+
+
+@dataclass(frozen=True)
+class Effort:
+    method: Method = "alpha-crown"
+    steps: int = 40
+    neurons: int = 1024
+    stop_early: bool = True
+
+
+def bounds(
+    model: Any,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    method: Method = "alpha-crown",
+    *,
+    steps: int = Effort.steps,
+    neurons: int = Effort.neurons,
+    stop_early: bool = True,
+    progress: bool | None = None,
+) -> BoundCertificate:
+    """Bound each label's lead over the threat, by reading the model's own operations.
+
+    Args:
+        method: The strongest to try: intervals, then CROWN, then CROWN with optimised slopes.
+        steps: Optimisation steps for each class that is left open.
+        neurons: The most neurons per layer whose intervals CROWN tightens, the loosest first.
+        stop_early: Leave an example once it is certified. Turn it off for the tightest margins.
+
+    Raises:
+        UnsupportedOperation: Naming an operation that cannot be bounded.
+    """
+    check_choice("method", method, get_args(Method))
+    check_count("steps", steps)
+    check_count("neurons", neurons)
+    task = Task.of(model, x, y, threat)
+    checks.check_finite_eps(threat, "a certificate")
+    return bound_rows(
+        task, np.arange(len(task.x)), Effort(method, steps, neurons, stop_early), progress
+    )
+
+
+def bound_rows(
+    task: Task, rows: np.ndarray, effort: Effort, progress: bool | None
+) -> BoundCertificate:
+    def bound_batch(batch: np.ndarray) -> Array:
+        return _margins(effort, task.model, task.x[batch], task.y[batch], task.threat_for(batch))
+
+    margin = np.zeros(0, np.float32)
+    if len(rows):
+        margin = map_batches(bound_batch, rows, _BATCH, "bounds", progress, exact=True)
+    return BoundCertificate(margin > 0, margin)
+
+
+def interval_margins(model: Model, x: Array, y: Array, threat: Threat) -> Array:
+    """Differentiable interval bounds on each label's lead over each class, (N, K)."""
+    steps = read_model(model, x[:1])
+
+    def one(x: Array, label: Array) -> Array:
+        known = all_intervals(steps, x[None], threat, allowance=0.0)
+        return crown.Bounds(known, x[None], threat).margins(steps[-1], label, None)
+
+    return jax.vmap(one)(x, y)
+
+
+@partial(jax.jit, static_argnums=0)
+def _margins(effort: Effort, model: Model, x: Array, y: Array, threat: Threat) -> Array:
+    goal = jnp.float32(0 if effort.stop_early else jnp.inf)
+
+    def one(example: tuple[Array, Array, Array]) -> Array:
+        x, label, ball = example[0][None], example[1], threat.with_eps(example[2])
+
+        def sound(bounds: crown.Bounds, margins: Array) -> Array:
+            return jnp.where(bounds.is_finite() & ~jnp.isnan(margins), margins, -jnp.inf)
+
+        def by_crown(margins: Array) -> Array:
+            bounds = crown.tightened(steps, x, ball, effort.neurons)
+            found = jnp.maximum(margins, sound(bounds, bounds.margins(steps[-1], label, {})))
+            if effort.method == "alpha-crown":
+                found = crown.optimise(bounds, steps[-1], label, found, goal, effort.steps)
+            return jnp.maximum(margins, sound(bounds, found))
+
+        intervals = crown.Bounds(all_intervals(steps, x, ball, ALLOWANCE), x, ball)
+        margins = sound(intervals, intervals.margins(steps[-1], label, None))
+        if effort.method != "ibp":
+            margins = lax.cond(margins.min() > goal, lambda same: same, by_crown, margins)
+        return margins.min()
+
+    with jax.default_matmul_precision("highest"):
+        steps = read_model(model, x[:1])
+        return lax.map(one, (x, y, threat.eps))

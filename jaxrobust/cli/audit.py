@@ -1,0 +1,101 @@
+"""`jaxrobust audit`."""
+
+import dataclasses
+import json
+import shlex
+import sys
+
+from jaxrobust import __version__
+from jaxrobust.arrays import fingerprint
+from jaxrobust.auditing import Audit, audit
+from jaxrobust.cli import common, inputs, options
+from jaxrobust.errors import InputError
+from jaxrobust.io.files import check_writable, write_atomically
+from jaxrobust.report import audit_report
+
+_FILES = "audit.json", "examples.npz", "report.html", "progress.safetensors"
+_DO_NOT_AFFECT_RESULTS = "model", "out", "json", "overwrite", "resume", "no_report"
+GATE_FAILED = 3
+
+
+def run(command: options.Audit) -> int:
+    threat = common.threat_of(command)
+    if command.fail_under is not None and not 0 <= command.fail_under <= 1:
+        raise InputError(f"--fail-under is a share from 0 to 1, got {command.fail_under:g}")
+    if command.resume and command.out is None:
+        raise InputError("--resume needs the --out folder of the audit to continue")
+    folder = command.out or common.unused_folder("jaxrobust-audit")
+    summary_file, examples_file, page_file, progress_file = paths = [
+        folder / name for name in _FILES
+    ]
+    resuming = command.resume and progress_file.exists()
+    for path in paths:
+        check_writable(path, overwrite=command.overwrite or resuming)
+    model = inputs.read_model(command)
+    data, index = inputs.read_examples(command, model)
+    try:
+        result = audit(
+            model,
+            data.x,
+            data.y,
+            threat,
+            command.seed,
+            checkpoint=progress_file,
+            resume=resuming,
+            overwrite=command.overwrite,
+            batch_size=command.batch_size,
+        )
+    except KeyboardInterrupt:
+        print(f"To continue, add --resume --out {shlex.quote(str(folder))}", file=sys.stderr)
+        raise
+
+    settings = {
+        "command": _command_line(command),
+        "weights_hash": fingerprint(model.params),
+        "data_hash": fingerprint((data.x, data.y)),
+    }
+    summary = {"version": 1, "jaxrobust": __version__, **settings, "class_names": data.class_names}
+    summary |= common.describe_threat(threat) | result.summary()
+    rows = {"index": index.tolist(), "files": data.file_names}
+    rows |= {"verdicts": result.verdicts.tolist(), "stages": result.stage.tolist()}
+    write_atomically(summary_file, json.dumps(summary | rows, indent=1).encode(), overwrite=True)
+    examples = {"index": index, "x": data.x, "x_adv": result.x_adv, "y": data.y}
+    common.save_arrays(
+        examples_file, {k: a[result.broken] for k, a in examples.items()}, overwrite=True
+    )
+    shown: object = result
+    if not resuming:
+        page_file.unlink(missing_ok=True)
+    if not command.no_report:
+        shown = report = audit_report(
+            model,
+            data.x,
+            result,
+            class_names=data.class_names,
+            file_names=data.file_names,
+            settings=settings,
+        )
+        report.save(page_file, overwrite=True)
+    print(json.dumps(summary) if command.json else f"{shown}\n\nWrote {folder}")
+    return _gate(command, result)
+
+
+def _gate(command: options.Audit, result: Audit) -> int:
+    figure = result.bracket[command.gate == "unbroken"]
+    if command.fail_under is None or figure >= command.fail_under:
+        return 0
+    print(
+        f"failed: {command.gate} accuracy {figure:.2%} is under {command.fail_under:.2%}",
+        file=sys.stderr,
+    )
+    return GATE_FAILED
+
+
+def _command_line(command: options.Audit) -> str:
+    words = ["jaxrobust", "audit", str(command.model)]
+    for field in dataclasses.fields(command):
+        value = getattr(command, field.name)
+        if value != field.default and field.name not in _DO_NOT_AFFECT_RESULTS:
+            values = value if isinstance(value, tuple) else (value,)
+            words += [f"--{field.name.replace('_', '-')}", *map(str, values)]
+    return shlex.join(words)

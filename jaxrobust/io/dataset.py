@@ -1,0 +1,71 @@
+"""A labelled data set, and the one way from stored arrays to it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.errors import InputError
+
+MAX_BYTES = 4 * 2**30
+_CHANNEL_COUNTS = 1, 3, 4
+
+Channels = Literal["auto", "first", "last", "none"]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    x: np.ndarray
+    """float32 in [0, 1], channels last."""
+    y: np.ndarray
+    class_names: tuple[str, ...] | None = None
+    """By label, where the source names its classes."""
+    file_names: tuple[str, ...] | None = None
+    """By row, for a folder of images."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a source. `load_dataset` describes the fields."""
+
+    max_bytes: int
+    channels: Channels
+    scale: float | None
+    size: tuple[int, int] | None
+
+    def check_size(self, name: Any, shape: tuple[int, ...], itemsize: int = 4) -> None:
+        if (needed := max(itemsize, 4) * math.prod(shape)) > self.max_bytes:
+            raise InputError(
+                f"{name} needs {needed:,} bytes in memory, over max_bytes={self.max_bytes:,}"
+            )
+
+    def inputs(self, stored: np.ndarray, name: str) -> np.ndarray:
+        return np.ascontiguousarray(self._channels_last(self.unit_range(stored, name), name))
+
+    def unit_range(self, stored: np.ndarray, name: str) -> np.ndarray:
+        x = checks.check_inputs(stored, name=name)
+        full_range = stored.dtype.kind == "u" and stored.itemsize <= 2
+        scale = self.scale or (np.iinfo(stored.dtype).max if full_range else 1)
+        if x.size and (x.min() < 0 or x.max() > scale):
+            raise InputError(
+                f"{name} holds {stored.dtype.name} values in [{x.min()!s}, {x.max()!s}], outside "
+                f"[0, {scale:g}], so their scale is unknown: store them from 0, and give the value "
+                "of white as scale, such as 255"
+            )
+        return x if scale == 1 else np.divide(x, np.float32(scale), out=None if x is stored else x)
+
+    def _channels_last(self, x: np.ndarray, name: str) -> np.ndarray:
+        channels = self.channels
+        if channels == "auto" and x.ndim > 3:
+            first, last = (size in _CHANNEL_COUNTS for size in (x.shape[1], x.shape[-1]))
+            if first == last:
+                raise InputError(
+                    f"{name} has shape {x.shape}, which does not show where the channels are: "
+                    "give channels as first, last or none"
+                )
+            channels = "first" if first else "last"
+        if channels == "first":
+            return np.moveaxis(x, 1, -1)
+        return x[..., None] if channels == "none" or (channels == "auto" and x.ndim == 3) else x

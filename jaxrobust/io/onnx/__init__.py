@@ -1,0 +1,1 @@
+"""Read an ONNX classifier as a differentiable JAX model."""

@@ -1,0 +1,90 @@
+"""tensorflow-datasets. Reading a prepared data set needs neither TensorFlow nor a network."""
+
+import importlib.util
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+
+from jaxrobust import checks
+from jaxrobust.errors import InputError
+from jaxrobust.io.dataset import Dataset, Reading
+
+_LONGEST_RECORD = 2**31
+
+
+def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
+    """`source` is a name, or the folder of one prepared version."""
+    # Otherwise merely naming a data set contacts Google Cloud. There is no public switch.
+    was_disabled, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
+    try:
+        builder = (
+            tfds.builder_from_directory(source) if isinstance(source, Path) else _prepared(source)
+        )
+    finally:
+        gcs_utils._is_gcs_disabled = was_disabled
+    info = builder.info
+    keys = info.supervised_keys or ("image", "label")
+    if not all(isinstance(key, str) and key in info.features for key in keys[:2]):
+        raise InputError(
+            f"{source} has features {', '.join(info.features)}, not an input and a label"
+        )
+    try:
+        count, instructions = info.splits[split].num_examples, info.splits[split].file_instructions
+    except (KeyError, ValueError, AssertionError) as error:
+        raise InputError(
+            f"{source} has no split {split}; it has {', '.join(info.splits)}"
+        ) from error
+    shape = info.features[keys[0]].shape
+    if not isinstance(shape, tuple) or None in shape:
+        raise InputError(f"the inputs of {source} have no one shape: {shape}")
+    reading.check_size(source, (count, *shape))
+    if info.file_format == tfds.core.FileFormat.TFRECORD:
+        records = (record for part in instructions for record in _records(part))
+        examples = map(info.features.deserialize_example_np, records)
+    else:
+        examples = iter(builder.as_data_source(split))
+    stored, labels = np.empty((count, *shape), info.features[keys[0]].np_dtype), []
+    for row, example in enumerate(examples):
+        stored[row] = np.reshape(example[keys[0]], shape)
+        labels.append(example[keys[1]])
+    y = checks.check_labels(labels, count, name=f"the labels of {source}")
+    names = tuple(getattr(info.features[keys[1]], "names", ()))
+    return Dataset(reading.inputs(stored, str(source)), y, names or None)
+
+
+def _prepared(name: str) -> Any:
+    try:
+        builder = tfds.builder(name, try_gcs=False)
+    except (tfds.core.DatasetNotFoundError, ValueError) as error:
+        raise InputError(f"{name} does not exist as a path, nor in tensorflow-datasets") from error
+    if builder.is_prepared():
+        return builder
+    if importlib.util.find_spec("tensorflow") is None:
+        raise InputError(
+            f"{name} is not prepared in {builder.data_dir}, and preparing it needs TensorFlow: "
+            'install the extra, as in pip install ".[tensorflow]"'
+        )
+    try:
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+    except (OSError, tfds.download.DownloadError) as error:
+        raise InputError(f"tensorflow-datasets could not prepare {name}: {error}") from error
+    return builder
+
+
+def _records(part: Any) -> Iterator[bytes]:
+    """TFRecord is TFDS's default format, which it reads only through TensorFlow."""
+    with open(part.filename, "rb") as file:
+        for index in range(part.examples_in_shard if part.take < 0 else part.skip + part.take):
+            header = file.read(12)
+            length = struct.unpack("<Q4x", header)[0] if len(header) == 12 else _LONGEST_RECORD + 1
+            if length > _LONGEST_RECORD or len(record := file.read(length + 4)) < length + 4:
+                raise InputError(f"{part.filename} is truncated or damaged")
+            if index >= part.skip:
+                yield record[:length]

@@ -1,0 +1,69 @@
+"""The measurements that a report adds to an audit, each on a sample sized to keep it quick."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrobust import certify, metrics, transforms
+from jaxrobust.arrays import evenly_spaced
+from jaxrobust.attacks import FMN
+from jaxrobust.auditing import Audit
+from jaxrobust.evaluate import run_attack
+from jaxrobust.model import Model
+from jaxrobust.rewrites import with_straight_through
+
+RISK, ALPHA = 0.05, 1e-3
+_MOST_SAMPLES = 1000
+# Sample sizes are these over the number of features, within limits.
+_CURVE_FEATURES, _TRANSFORM_FEATURES = 200_000, 80_000
+
+
+@dataclass(frozen=True)
+class Curve:
+    eps: np.ndarray
+    unbroken: np.ndarray
+    certified: float
+    """At the audit's eps, and so at any smaller one."""
+    examples: int
+
+
+@dataclass(frozen=True)
+class TransformRow:
+    distribution: str
+    examples: int
+    certified: int
+    """Correct when clean, and certified."""
+    undecided: int
+
+
+def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | None:
+    """Up to twice the audit's eps, from FMN and the audit's own examples."""
+    if audit.threat.eps.ndim or audit.threat.eps == 0:
+        return None
+    rows = evenly_spaced(len(x), int(np.clip(_CURVE_FEATURES // x[0].size, 8, 256)))
+    wider = audit.threat.with_eps(2 * audit.threat.eps)
+    model = with_straight_through(model, x) or model
+    result = run_attack(model, x[rows], audit.y[rows], wider, FMN(60), seed=audit.seed)
+    known = np.minimum(wider.norm(audit.x_adv[rows] - x[rows]), audit.threat.eps)
+    np.minimum(result.distance, np.where(audit.broken[rows], known, np.inf), out=result.distance)
+    eps = np.linspace(0, 1, 201, dtype=np.float32) * wider.eps
+    unbroken = metrics.accuracy_curve(result, wider, eps)
+    return Curve(eps, unbroken, float(audit.certified[rows].mean()), len(rows))
+
+
+def is_image(x: np.ndarray) -> bool:
+    grey_or_rgb = x.ndim == 3 or (x.ndim == 4 and x.shape[-1] in (1, 3))
+    return grey_or_rgb and min(x.shape[1:3]) >= 4 and x.min() >= 0 and x.max() <= 1
+
+
+def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[TransformRow]:
+    rows = evenly_spaced(len(x), int(np.clip(_TRANSFORM_FEATURES // x[0].size, 4, 100)))
+    table = []
+    for transform in transforms.Rotation(10), transforms.Brightness(0.1), transforms.Blur(1):
+        found = certify.sequential(
+            model, x[rows], transform, RISK, ALPHA, audit.seed, max_samples=_MOST_SAMPLES
+        )
+        correct = found.prediction == audit.y[rows]
+        counts = (int((mask & correct).sum()) for mask in (found.certified, found.undecided))
+        table.append(TransformRow(found.distribution, len(rows), *counts))
+    return table

@@ -1,0 +1,245 @@
+import importlib.util
+import io
+import socket
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+
+import jaxrobust as jrb
+
+GREY = np.random.default_rng(0).integers(0, 256, (6, 8, 5), np.uint8)
+COLOUR = np.random.default_rng(1).integers(0, 256, (6, 8, 5, 3), np.uint8)
+Y = np.array([0, 0, 1, 1, 2, 2])
+
+
+def assert_loads(source, pixels, split="test", **options):
+    x, y = jrb.load_data(source, split, **options)
+    np.testing.assert_array_equal(x, np.float32(pixels.reshape(len(pixels), 8, 5, -1)) / 255)
+    np.testing.assert_array_equal(y, Y)
+    assert (x.dtype, y.dtype) == (np.float32, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "pixels", "options"),
+    [
+        ({"x_train": GREY[:1], "y_train": Y[:1], "x_test": GREY, "y_test": Y}, GREY, {}),
+        (
+            {"val_images": GREY, "val_labels": Y, "test_images": COLOUR, "test_labels": Y[:, None]},
+            COLOUR,
+            {},
+        ),
+        ({"arr_0": GREY[:, None], "arr_1": np.eye(3)[Y]}, GREY, {}),
+        ({"X": np.moveaxis(COLOUR, -1, 1), "y": np.array(["ant", "bee", "cat"])[Y]}, COLOUR, {}),
+        ({"images": np.float32(COLOUR) / 255, "labels": np.float64(Y)}, COLOUR, {}),
+        ({"x": np.asfortranarray(np.uint16(GREY) * 257), "y": Y}, GREY, {}),
+        ({"x": np.float64(GREY), "y": Y}, GREY, {"scale": 255}),
+    ],
+)
+def test_npz_as_people_write_it(tmp_path, arrays, pixels, options):
+    with (tmp_path / "data.NPZ").open("wb") as file:
+        np.savez_compressed(file, **arrays)
+    assert_loads(tmp_path / "data.NPZ", pixels, **options)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": np.array([{}], object), "y": Y}, "pickle"),
+        ({"x": np.float32(GREY), "y": Y}, "scale is unknown"),
+        ({"x": np.zeros((6, 3, 8, 3)), "y": Y}, "where the channels are"),
+        ({"x_train": GREY, "y_train": Y}, "holds x_train, y_train"),
+        ({"x": GREY, "images": GREY, "y": Y}, "expected one pair"),
+        ({"x": GREY, "y": np.ones((6, 3))}, "not one-hot"),
+    ],
+)
+def test_bad_npz_is_named(tmp_path, arrays, cause):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.load_data(tmp_path / "data.npz")
+
+
+def test_a_huge_or_cut_npz_is_refused_from_its_header(tmp_path):
+    header, path = io.BytesIO(), tmp_path / "data.npz"
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "u1", "fortran_order": False, "shape": (10**12, 9)}
+    )
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in "x.npy", "y.npy":
+            archive.writestr(name, header.getvalue())
+    with pytest.raises(jrb.InputError, match="over max_bytes"):
+        jrb.load_data(path)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(jrb.InputError, match="truncated"):
+        jrb.load_data(path)
+
+
+CLASSES = "10", "2", "z é"
+
+
+def write_images(folder, pixels, save=lambda image, path: image.save(path), suffix=".png"):
+    for row, (image, label) in enumerate(zip(pixels, Y, strict=True)):
+        parent = folder / unicodedata.normalize("NFD", CLASSES[label])
+        parent.mkdir(parents=True, exist_ok=True)
+        save(Image.fromarray(image), parent / f"image ñ {row}{suffix}")
+    return folder
+
+
+def turned(image, path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+
+
+def with_palette(image, path):
+    colours, indices = np.unique(
+        np.reshape(image.convert("RGB"), (-1, 3)), axis=0, return_inverse=True
+    )
+    indexed = Image.fromarray(np.uint8(indices).reshape(8, 5))
+    indexed.putpalette(colours.tobytes())
+    indexed.save(path)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (GREY, {}),
+        (COLOUR, {"suffix": ".PNG"}),
+        (COLOUR, {"suffix": ".bmp"}),
+        (COLOUR, {"save": turned}),
+        (COLOUR, {"save": turned, "suffix": ".tif"}),
+        (GREY, {"save": with_palette}),
+        (COLOUR, {"save": with_palette}),
+        (COLOUR, {"save": lambda image, path: image.convert("RGBA").save(path)}),
+        (GREY, {"save": lambda image, path: image.convert("LA").save(path)}),
+        (GREY, {"save": lambda image, path: Image.fromarray(np.uint16(image) * 257).save(path)}),
+        (
+            GREY,
+            {
+                "save": lambda image, path: image.convert("RGB" if "3" in path.name else "L").save(
+                    path
+                )
+            },
+        ),
+    ],
+)
+def test_images_as_people_save_them(tmp_path, pixels, options):
+    folder = write_images(tmp_path / "Test", pixels, **options)
+    for junk in (
+        "2/Thumbs.db",
+        "2/._a.png",
+        ".DS_Store",
+        ".ipynb_checkpoints/a.png",
+        "__MACOSX/a.png",
+    ):
+        (folder / junk).parent.mkdir(exist_ok=True)
+        (folder / junk).write_bytes(b"junk")
+    assert_loads(tmp_path, pixels)
+    dataset = jrb.load_dataset(folder)
+    assert dataset.class_names == CLASSES
+    assert dataset.file_names[5].startswith("z é/image ñ 5")
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "cause"),
+    [
+        ("test/2/x.png", lambda path: path.write_bytes(b"<html>"), r"x\.png is damaged"),
+        ("test/2/x.heic", lambda path: path.write_bytes(b"ftyp"), r"x\.heic is damaged, or is not"),
+        ("test/2/x.png", Image.new("RGBA", (5, 8)).save, "transparent"),
+        ("test/2/x.png", Image.new("L", (9, 9)).save, "9x9 pixels.*give a size"),
+        ("test/x.png", Image.new("L", (5, 8)).save, "in no class folder"),
+        ("train/3/x.png", Image.new("L", (5, 8)).save, "lacks the class 3"),
+    ],
+)
+def test_bad_image_folders_are_named(tmp_path, name, write, cause):
+    write_images(tmp_path / "test", GREY)
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    write(tmp_path / name)
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.load_data(tmp_path)
+
+
+def test_size_and_the_limit_for_images(tmp_path):
+    write_images(tmp_path, GREY)
+    Image.new("RGB", (50, 30), (255, 0, 51)).save(tmp_path / "2" / "z.png")
+    x, _ = jrb.load_data(tmp_path, size=(8, 5))
+    np.testing.assert_allclose(x[4], np.broadcast_to([1, 0, 0.2], (8, 5, 3)), atol=1e-6)
+    np.testing.assert_array_equal(x[0, ..., 2], np.float32(GREY[0]) / 255)
+    with pytest.raises(jrb.InputError, match="over max_bytes"):
+        jrb.load_data(tmp_path, size=100_000)
+
+
+class JaxrobustDigits(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(shape=(28, 28, 1)),
+            "label": tfds.features.ClassLabel(num_classes=10),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+        )
+
+    def _split_generators(self, _):
+        return {"test": self._generate_examples()}
+
+    def _generate_examples(self):
+        for row, (image, label) in enumerate(
+            zip(*(a[:40] for a in jrb.load_data("mnist-sample")), strict=True)
+        ):
+            yield row, {"image": np.uint8(np.rint(image * 255)), "label": int(label)}
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    def refuse(*arguments, **_):
+        pytest.fail(f"tried the network: {arguments}")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+
+
+def labelled(x, y):
+    return sorted((label, image.tobytes()) for image, label in zip(x, y, strict=True))
+
+
+def test_a_prepared_tfds_data_set(offline, digits, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+        builder = JaxrobustDigits(file_format="array_record")
+        builder.download_and_prepare()
+    whole = jrb.load_dataset("jaxrobust_digits")
+    assert labelled(whole.x, whole.y) == labelled(digits[0][:40], digits[1][:40])
+    assert whole.class_names == tuple("0123456789")
+    np.testing.assert_array_equal(
+        jrb.load_data("tfds:jaxrobust_digits", "test[25%:15]")[0], whole.x[10:15]
+    )
+    np.testing.assert_array_equal(jrb.load_data(builder.data_dir)[0], whole.x)
+    with pytest.raises(jrb.InputError, match="no split train; it has test"):
+        jrb.load_data("jaxrobust_digits", "train")
+    with pytest.raises(jrb.InputError, match="over max_bytes"):
+        jrb.load_data("jaxrobust_digits", max_bytes=1000)
+
+
+def test_a_tfds_data_set_in_the_default_format(offline, digits):
+    """The folder holds the first six MNIST test images, as TFDS wrote them with TensorFlow."""
+    folder = Path(__file__).parent / "data" / "tfds"
+    x, y = jrb.load_data(folder)
+    assert labelled(x, y) == labelled(digits[0][:6], digits[1][:6])
+    np.testing.assert_array_equal(jrb.load_data(folder, "test[1:5]")[0], x[1:5])
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="would download")
+def test_tfds_errors_name_the_fix(offline):
+    with pytest.raises(jrb.InputError, match=r"\[tensorflow\]"):
+        jrb.load_data("mnist")
+    with pytest.raises(jrb.InputError, match="does not exist"):
+        jrb.load_data("no_such_data")
