@@ -20,7 +20,7 @@ def with_fast_gradients(model: Model) -> Model:
     return Model(_FastGradients(model.apply), model.params)
 
 
-def with_straight_through(model: Model, x: Array) -> Model | None:
+def with_straight_through(model: Model, x: Any) -> Model | None:
     """Give rounding the gradient of the identity (Athalye et al., arXiv:1802.00420).
 
     The values stay the same. Returns None if nothing rounds a function of the input `x`.

@@ -11,7 +11,7 @@ from jaxrobust.evaluate import Task
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
-MODEL, X, THREAT = mlp([6, 16, 16, 16, 4], seed=1), uniform(40, 6), jrb.Linf(0.15)
+MODEL, X, THREAT = mlp([6, 16, 16, 16, 4], seed=5), uniform(40, 6), jrb.Linf(0.15)
 Y = np.where(np.arange(40) < 3, (labels_of(MODEL, X) + 1) % 4, labels_of(MODEL, X))
 
 

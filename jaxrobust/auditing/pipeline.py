@@ -74,7 +74,7 @@ def audit(
         _attack(attacked, state, _CHEAP, 0, batch_size, progress)
         # By the linearised model: how many times eps it would take to reach the boundary.
         with np.errstate(divide="ignore", invalid="ignore"):
-            safety = -np.asarray(losses.margin(logits, task.y)) / (slope * threat.eps)
+            safety = -np.asarray(losses.margin(logits, jnp.asarray(task.y))) / (slope * threat.eps)
         notes += _certify(task, state, safety, progress)
         for stage in strong:
             _attack(attacked, state, stage, plan.index(stage.name), batch_size, progress)

@@ -17,6 +17,8 @@ Channels = Literal["auto", "first", "last", "none"]
 
 @dataclass(frozen=True)
 class Dataset:
+    """Inputs and labels, with the names that the source gives them."""
+
     x: np.ndarray
     """float32 in [0, 1], channels last."""
     y: np.ndarray

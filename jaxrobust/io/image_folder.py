@@ -137,4 +137,4 @@ def _decode(file: Path, reading: Reading) -> np.ndarray:
         return pixels
     planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0))
     fitted = [ImageOps.fit(p, reading.size[::-1], Image.Resampling.BILINEAR) for p in planes]
-    return np.dstack(fitted).clip(0, 1)
+    return np.dstack([np.asarray(plane) for plane in fitted]).clip(0, 1)

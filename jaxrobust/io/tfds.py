@@ -73,7 +73,7 @@ def _prepared(name: str) -> Any:
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
-    except (OSError, tfds.download.DownloadError) as error:
+    except Exception as error:  # Its download errors share no narrower base.
         raise InputError(f"tensorflow-datasets could not prepare {name}: {error}") from error
     return builder
 

@@ -77,6 +77,7 @@ def _translate(node: jaxprs.Node, operands: list[Any]) -> Step:
     moving = [isinstance(operand, Step) for operand in operands]
     if name == "convert_element_type" and node.type.dtype != np.float32:
         raise UnsupportedOperation(f"conversion to {node.type.dtype}")
+    step: Step
     if name in _RELABELS | _COPIES | _JOINS | _SUMS:
         step = _sum_or_move(node, operands)
     elif (name in _PRODUCTS | {"mul"} and sum(moving) == 1) or (name == "div" and not moving[1]):

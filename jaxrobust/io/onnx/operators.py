@@ -71,7 +71,7 @@ def _pad(
     if mode != b"constant":
         return jnp.pad(x, widths.tolist(), mode.decode())  # type: ignore[arg-type]
     fill = jnp.asarray(0 if value is None else value, x.dtype).reshape(())
-    return jax.lax.pad(x, fill, [(*pair, 0) for pair in widths.tolist()])
+    return jax.lax.pad(x, fill, [(before, after, 0) for before, after in widths.tolist()])
 
 
 def _reduce(
@@ -146,7 +146,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "PRelu": _leaky_relu,
     "Pad": _pad,
     "Pow": lambda x, exponent: _cast(_either("power")(x, exponent), x.dtype),
-    "Range": lambda start, limit, delta: np.arange(start, limit, delta, start.dtype),
+    "Range": lambda start, limit, delta: np.arange(start, limit, delta, dtype=start.dtype),
     "Relu": jax.nn.relu,
     "Reshape": _reshape,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),

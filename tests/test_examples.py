@@ -1,0 +1,89 @@
+"""Runs what the docs show: snippets, experiments in quick mode, and notebooks."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxrobust.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+IN_THE_STUDY = "nine_to_zero", "digit_distortion", "tradeoff", "robust_logistic"
+
+
+def snippets(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """The `model.onnx` and `images` that the docs suppose you have."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests" / "data" / "onnx" / "mlp-script-any.onnx", "model.onnx")
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(0, 256, (10, 16, 12, 3), np.uint8)
+    ):
+        Path(f"images/{index % 5}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"images/{index % 5}/{index}.png")
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_snippets(page, users_folder):
+    names = {"__name__": "__main__"}
+    for language, code in snippets(page):
+        if language == "python":
+            exec(code, names)
+            continue
+        for program, *arguments in map(shlex.split, code.splitlines()):
+            if program == "jaxrobust":
+                assert main(arguments) == 0
+            elif program == "python":
+                subprocess.run([sys.executable, ROOT / arguments[0], *arguments[1:]], check=True)
+                assert all(Path(f"runs/quick/{name}.png").exists() for name in IN_THE_STUDY)
+            else:
+                assert program == "pip", "CI's own install and test_cli's demo cover these lines"
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize(
+    "name", ["mimic_queries", "transform_certificates", "certificate_errors", "interval_training"]
+)
+def test_experiment_runs_and_resumes(name, tmp_path):
+    command = [sys.executable, ROOT / "experiments" / f"{name}.py", "--out", tmp_path]
+    subprocess.run(command, check=True)
+    results = json.loads((tmp_path / "quick" / f"{name}.json").read_text())
+    steps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("quick/steps/*")}
+    subprocess.run(command, check=True)
+    assert json.loads((tmp_path / "quick" / f"{name}.json").read_text()) == results
+    assert steps == {path: path.stat().st_mtime_ns for path in steps} != {}
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_runs_and_draws(path, tmp_path):
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(ROOT / "docs" / "make_api.py")
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/make_api.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
