@@ -12,8 +12,8 @@ import jaxrobust as jrb
 CASES = {
     "fc-plain": (200, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
     "fc-robust": (200, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
-    "cnn-plain": (100, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
-    "cnn-robust": (100, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
+    "cnn-plain": (64, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
+    "cnn-robust": (64, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
 }
 
 for name in sys.argv[2:] or CASES:

@@ -60,7 +60,8 @@ def fast_conv(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Arra
     return conv
 
 
-def _fast_pool(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Array] | None:
+def fast_pool(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Array] | None:
+    """A replacement for one `reduce_window_max` whose windows tile the input."""
     window = tuple(params["window_dimensions"])
     tiled = (
         window == tuple(params["window_strides"])
@@ -85,7 +86,7 @@ class _FastGradients:
     apply: Callable[[Any, Array], Array]
 
     def __call__(self, params: Any, x: Array) -> Array:
-        rules = {"conv_general_dilated": fast_conv, "reduce_window_max": _fast_pool}
+        rules = {"conv_general_dilated": fast_conv, "reduce_window_max": fast_pool}
         return jaxprs.rewritten(Model(self.apply, params).__call__, rules)(x)
 
 

@@ -10,6 +10,7 @@ from toys import NORMS, labels_of, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import certify, losses
+from jaxrobust.training.interval import interval_leads
 
 METHODS = "ibp", "crown", "alpha-crown"
 
@@ -122,6 +123,13 @@ def test_users_layers_are_bounded_soundly_and_exactly_at_zero(name, norm):
     assert (found <= reached).all()
     np.testing.assert_allclose(found[:3], reached[:3], atol=3e-3)
     assert (found[3:6] > 0).any()
+
+
+def test_training_sees_the_same_intervals_as_the_certifier():
+    model, x, threat = NETWORKS["cnn"](), uniform(5, 6, 6, 2), jrb.Linf(0.01)
+    y = labels_of(model, x)
+    leads = jax.jit(interval_leads)(model, x, y, threat)
+    np.testing.assert_allclose(leads.min(axis=1), margins(model, x, y, threat, "ibp"), atol=1e-3)
 
 
 @pytest.mark.parametrize(

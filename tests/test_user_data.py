@@ -194,7 +194,9 @@ class JaxrobustDigits(tfds.core.GeneratorBasedBuilder):
         for row, (image, label) in enumerate(
             zip(*(a[:40] for a in jrb.load_data("mnist-sample")), strict=True)
         ):
-            yield row, {"image": np.uint8(np.rint(image * 255)), "label": int(label)}
+            png = io.BytesIO()  # TFDS would need TensorFlow to encode an array.
+            Image.fromarray(np.uint8(np.rint(image[..., 0] * 255))).save(png, "PNG")
+            yield row, {"image": png.getvalue(), "label": int(label)}
 
 
 @pytest.fixture

@@ -93,17 +93,6 @@ def bound_rows(
     return BoundCertificate(margin > 0, margin)
 
 
-def interval_margins(model: Model, x: Array, y: Array, threat: Threat) -> Array:
-    """Differentiable interval bounds on each label's lead over each class, (N, K)."""
-    steps = read_model(model, x[:1])
-
-    def one(x: Array, label: Array) -> Array:
-        known = all_intervals(steps, x[None], threat, allowance=0.0)
-        return crown.Bounds(known, x[None], threat).margins(steps[-1], label, None)
-
-    return jax.vmap(one)(x, y)
-
-
 @partial(jax.jit, static_argnums=0)
 def _margins(effort: Effort, model: Model, x: Array, y: Array, threat: Threat) -> Array:
     goal = jnp.float32(0 if effort.stop_early else jnp.inf)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -15,7 +15,7 @@ from jax import Array
 from jaxrobust import jaxprs
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.model import Model
-from jaxrobust.rewrites import fast_conv
+from jaxrobust.rewrites import fast_conv, fast_pool
 
 _RELABELS = {"reshape", "transpose", "squeeze", "rev", "copy", "stop_gradient", "name"}
 _RELABELS |= {"convert_element_type", "optimization_barrier", "sharding_constraint"}
@@ -39,7 +39,7 @@ class Affine(Step):
     absolute: Callable[..., Array]
     """Its linear part with every coefficient made positive."""
     rounds: bool = False
-    """Whether it does arithmetic, rather than move values."""
+    """Whether it does arithmetic, rather than only move values."""
     stretch: Any = None
     """If it only relabels, shifts or rescales values: the most that it lengthens a vector."""
     row_norms: Callable[[], Array] | None = None
@@ -50,9 +50,12 @@ class Affine(Step):
 class Maximum(Step):
     """max(a, b) = b + relu(a - b). The inputs are a - b, a and b; or only a, when b is 0."""
 
+    pooling: tuple[Step, Callable[[Array], Array]] | None = None
+    """If this ends a max-pool: its input and the whole pool, a quicker way for intervals."""
+
 
 def read_model(model: Model, example: Array) -> list[Step]:
-    """The steps from one example, with a batch axis of 1, to its logits; the input comes first."""
+    """The steps from a batch shaped like `example` to its logits; the input comes first."""
     output, source = jaxprs.trace(model.__call__, example), Step(example.shape)
     values: dict[jaxprs.Node, Any] = {}
     for node in jaxprs.in_order(output):
@@ -173,7 +176,9 @@ def _select(step: Step, fn: Callable[[Array], Array]) -> Affine:
 def _negated(value: Any) -> Any:
     if not isinstance(value, Step):
         return -value
-    return Affine(value.shape, (value,), apply=jnp.negative, absolute=jnp.positive, stretch=1.0)
+    return Affine(
+        value.shape, (value,), apply=jnp.negative, absolute=jnp.positive, rounds=True, stretch=1.0
+    )
 
 
 def _minimum(shape: tuple[int, ...], a: Any, b: Any) -> Step:
@@ -210,9 +215,9 @@ def _tournament(steps: list[Step]) -> Step:
     return steps[0]
 
 
-def _pool(node: jaxprs.Node, step: Step) -> Step:
+def _pool(node: jaxprs.Node, source: Step) -> Step:
     """One axis at a time. An edge value stands in for padding, which changes no maximum."""
-    params = node.params
+    params, step = node.params, source
     geometry = zip(
         params["window_dimensions"], params["window_strides"], params["padding"], strict=True
     )
@@ -226,7 +231,12 @@ def _pool(node: jaxprs.Node, step: Step) -> Step:
             tiled = width == stride and len(starts) * width == step.shape[axis] and not before
             cell = partial(_tile_cell, axis, width) if tiled else partial(_edge_cell, axis, starts)
             step = _tournament([_select(step, partial(cell, offset)) for offset in range(width)])
-    return step
+    whole = fast_pool(params, [node.inputs[0].type]) or node.apply
+    return (
+        replace(step, pooling=(source, whole))
+        if isinstance(step, Maximum) and step is not source
+        else step
+    )
 
 
 def _tile_cell(axis: int, width: int, offset: int, x: Array) -> Array:

@@ -37,6 +37,9 @@ def input_interval(x: Array, threat: Threat, allowance: float) -> Interval:
 
 def step_interval(step: Step, known: dict[Step, Interval], allowance: float) -> Interval:
     inputs = [known[operand] for operand in step.inputs]
+    if isinstance(step, Maximum) and step.pooling:
+        source, pool = step.pooling
+        return Interval(pool(known[source].lower), pool(known[source].upper))
     if isinstance(step, Maximum):
         a, b = inputs[1:] or (inputs[0], Interval(jnp.float32(0), jnp.float32(0)))
         return Interval(jnp.maximum(a.lower, b.lower), jnp.maximum(a.upper, b.upper))
@@ -47,8 +50,10 @@ def step_interval(step: Step, known: dict[Step, Interval], allowance: float) -> 
         spread = step.absolute(*((i.upper - i.lower) / 2 for i in inputs))
         lower, upper = centre - spread, centre + spread
     else:
-        ends = step.apply(*(i.lower for i in inputs)), step.apply(*(i.upper for i in inputs))
-        lower, upper = jnp.minimum(*ends), jnp.maximum(*ends)
+        lower, upper = (
+            step.apply(*(i.lower for i in inputs)),
+            step.apply(*(i.upper for i in inputs)),
+        )
     if first.radius is not None and step.row_norms is not None:
         at_anchor, reach = step.apply(first.anchor), first.radius * step.row_norms()
         lower, upper = jnp.maximum(lower, at_anchor - reach), jnp.minimum(upper, at_anchor + reach)
