@@ -10,10 +10,10 @@ from peers import autoattack_survivors, to_torch
 import jaxrobust as jrb
 
 CASES = {
-    "fc-plain": (200, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
-    "fc-robust": (200, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
-    "cnn-plain": (64, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
-    "cnn-robust": (64, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
+    "fc-plain": (100, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
+    "fc-robust": (100, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
+    "cnn-plain": (50, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
+    "cnn-robust": (50, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
 }
 
 for name in sys.argv[2:] or CASES:
@@ -22,10 +22,9 @@ for name in sys.argv[2:] or CASES:
     for threat in threats:
         peer = autoattack_survivors(to_torch(net), x, y, threat)
         ours = (~jrb.run_attack(net, x, y, threat, jrb.attacks.AutoAttack()).success).sum()
-        audit = jrb.audit(net, x, y, threat)
-        print(
-            f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: pyautoattack {peer}, "
-            f"AutoAttack {ours}, audit {audit.bracket[1] * count:.0f} "
-            f"({audit.certified.sum()} certified)",
-            flush=True,
-        )
+        line = f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: "
+        line += f"pyautoattack {peer}, AutoAttack {ours}"
+        # An audit makes AutoAttack's runs with the same keys, so it cannot leave more.
+        if ours > peer:
+            line += f", audit {jrb.audit(net, x, y, threat).bracket[1] * count:.0f}"
+        print(line, flush=True)

@@ -24,7 +24,7 @@ _EVALUATION_FLAGS = {
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A callable pytree from a batch to logits. The weights are its only leaves."""
 

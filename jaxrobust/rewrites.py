@@ -29,9 +29,7 @@ def with_straight_through(model: Model, x: Any) -> Model | None:
     for node in jaxprs.in_order(jaxprs.trace(model, x[:1])):
         if node.operation == "input" or moving.intersection(node.inputs):
             moving.add(node)
-            # Softmax stops the gradient of its maximum, which hides nothing.
-            harmless = node.operation == "stop_gradient" and np.prod(node.type.shape) == 1
-            if _rounded_value(node) is not None and not harmless:
+            if _rounded_value(node) is not None and not _is_softmax_shift(node):
                 return Model(_StraightThrough(model.apply), model.params)
     return None
 
@@ -87,7 +85,7 @@ class _FastGradients:
 
     def __call__(self, params: Any, x: Array) -> Array:
         rules = {"conv_general_dilated": fast_conv, "reduce_window_max": fast_pool}
-        return jaxprs.rewritten(Model(self.apply, params).__call__, rules)(x)
+        return jaxprs.rewritten(Model(self.apply, params), rules)(x)
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ class _StraightThrough:
     apply: Callable[[Any, Array], Array]
 
     def __call__(self, params: Any, x: Array) -> Array:
-        output = jaxprs.trace(Model(self.apply, params).__call__, x)
+        output = jaxprs.trace(Model(self.apply, params), x)
         values: dict[jaxprs.Node, Any] = {}
         for node in jaxprs.in_order(output):
             value = x if node.operation == "input" else node.apply(*map(values.get, node.inputs))
@@ -116,6 +114,16 @@ def _rounded_value(node: jaxprs.Node) -> jaxprs.Node | None:
         if jnp.issubdtype(source.type.dtype, jnp.floating):
             return None if source is node.inputs[0] else source
     return node.inputs[0] if node.operation in _STAIRCASES else None
+
+
+def _is_softmax_shift(node: jaxprs.Node) -> bool:
+    """Softmax stops the gradient of the maximum that it subtracts, which hides nothing."""
+    if node.operation != "stop_gradient":
+        return False
+    source = node.inputs[0]
+    while source.operation in ("broadcast_in_dim", "reshape", "max", "select_n"):
+        source = source.inputs[-1]
+    return source.operation == "reduce_max"
 
 
 @jax.custom_jvp

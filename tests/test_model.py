@@ -27,7 +27,7 @@ def test_nnx_module_is_evaluated_and_left_unchanged():
     assert not norm.use_running_average
     assert not norm.mean[...].any()
     dense.kernel[...] *= 2
-    np.testing.assert_allclose(model(X), expected, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(model)(X), expected, atol=1e-6)
 
 
 class WithFlag(linen.Module):

@@ -88,4 +88,9 @@ def test_straight_through_keeps_values_and_restores_the_gradient(quantise):
 
 
 def test_a_smooth_model_needs_no_straight_through():
-    assert with_straight_through(jrb.as_model(jax.nn.log_softmax), uniform(3, 4)) is None
+    for smooth in (
+        jax.nn.log_softmax,
+        lambda x: jax.nn.softmax(x).sum(1),
+        lambda x: jax.nn.logsumexp(x, 1),
+    ):
+        assert with_straight_through(jrb.as_model(smooth), uniform(3, 4)) is None

@@ -67,7 +67,7 @@ def fit_grey(x: np.ndarray, model: Model) -> np.ndarray:
 
 def _takes(model: Model, shape: tuple[int, ...]) -> bool:
     try:
-        jax.eval_shape(model.__call__, jax.ShapeDtypeStruct((2, *shape), np.float32))
+        jax.eval_shape(model, jax.ShapeDtypeStruct((2, *shape), np.float32))
     except Exception:  # The checks that follow report the cause.
         return False
     return True

@@ -56,7 +56,7 @@ class Maximum(Step):
 
 def read_model(model: Model, example: Array) -> list[Step]:
     """The steps from a batch shaped like `example` to its logits; the input comes first."""
-    output, source = jaxprs.trace(model.__call__, example), Step(example.shape)
+    output, source = jaxprs.trace(model, example), Step(example.shape)
     values: dict[jaxprs.Node, Any] = {}
     for node in jaxprs.in_order(output):
         operands = [values[operand] for operand in node.inputs]
