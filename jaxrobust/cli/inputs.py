@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import evenly_spaced
+from jaxrobust.checks import check_model
 from jaxrobust.cli import options
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.io.data import load_dataset
@@ -52,7 +53,22 @@ def read_examples(command: options.Evaluation, model: Model | None) -> tuple[Dat
     if len(rows) < len(dataset.y):
         files = dataset.file_names and tuple(dataset.file_names[row] for row in rows)
         dataset = replace(dataset, x=dataset.x[rows], y=dataset.y[rows], file_names=files)
-    return dataset if model is None else replace(dataset, x=fit_grey(dataset.x, model)), rows
+    if model is not None:
+        dataset = replace(dataset, x=fit_grey(dataset.x, model))
+        _check_class_order(dataset, model)
+    return dataset, rows
+
+
+def _check_class_order(dataset: Dataset, model: Model) -> None:
+    """Named classes get their labels by position, which a missing class would shift."""
+    names = dataset.class_names
+    if names is None or all(name == str(label) for label, name in enumerate(names)):
+        return
+    if len(names) != (classes := check_model(model, dataset.x)):
+        raise InputError(
+            f"the data names {len(names)} classes and the model has {classes}, so their labels are "
+            "unknown: in a folder of images, add an empty folder for each missing class"
+        )
 
 
 def fit_grey(x: np.ndarray, model: Model) -> np.ndarray:
