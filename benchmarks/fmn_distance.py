@@ -4,7 +4,7 @@ import sys
 from unittest.mock import MagicMock
 
 import numpy as np
-from peers import to_tensors, to_torch
+from torch_nets import from_checkpoint, to_tensors
 
 import jaxrobust as jrb
 
@@ -14,7 +14,7 @@ from adv_lib.attacks import fmn  # noqa: E402
 
 net = jrb.load_net(sys.argv[1])
 x, y = (part[:500] for part in jrb.load_data("mnist-sample"))
-module, (images, labels) = to_torch(net), to_tensors(x, y)
+module, (images, labels) = from_checkpoint(sys.argv[1]), to_tensors(x, y)
 
 
 def peer_distances(order, steps, step_size):

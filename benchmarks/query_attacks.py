@@ -4,8 +4,8 @@ import sys
 import time
 from functools import partial
 
-from peers import to_tensors, to_torch
 from pyautoattack.square import SquareAttack
+from torch_nets import from_checkpoint, to_tensors
 
 import jaxrobust as jrb
 
@@ -25,7 +25,7 @@ for budget, seed in (100, 0), (100, 1), (100, 2), (1000, 0):
     )
 print(f"White-box PGD: {jrb.run_attack(net, *problem[1:]).success[mimic.attacked].mean():.0%}")
 
-module, (images, labels) = to_torch(net), to_tensors(x, y)
+module, (images, labels) = from_checkpoint(sys.argv[1]), to_tensors(x, y)
 for threat in jrb.Linf(0.1), jrb.L2(1.5), jrb.L1(10):
     name = type(threat).__name__
     peer = SquareAttack(module, name, 1000, float(threat.eps), seed=0, device="cpu")

@@ -5,7 +5,7 @@ The argument is the study's folder of models. Each eps leaves part of the images
 
 import sys
 
-from peers import autoattack_survivors, to_torch
+from torch_nets import autoattack_survivors, from_checkpoint
 
 import jaxrobust as jrb
 
@@ -20,7 +20,7 @@ for name in sys.argv[2:] or CASES:
     net, (count, *threats) = jrb.load_net(f"{sys.argv[1]}/{name}-0.safetensors"), CASES[name]
     x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
     for threat in threats:
-        peer = autoattack_survivors(to_torch(net), x, y, threat)
+        peer = autoattack_survivors(from_checkpoint(sys.argv[1]), x, y, threat)
         ours = (~jrb.run_attack(net, x, y, threat, jrb.attacks.AutoAttack()).success).sum()
         line = f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: "
         line += f"pyautoattack {peer}, AutoAttack {ours}"

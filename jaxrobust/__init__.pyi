@@ -14,6 +14,7 @@ from .auditing import audit as audit
 from .blackbox import model_mimic as model_mimic
 from .errors import InputError as InputError
 from .errors import JaxRobustError as JaxRobustError
+from .errors import ProcessLost as ProcessLost
 from .errors import TrainingDiverged as TrainingDiverged
 from .errors import UnsupportedOperation as UnsupportedOperation
 from .evaluate import accuracy as accuracy

@@ -1,5 +1,6 @@
 """The host driver: runs a compiled function over data in batches of one fixed shape."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,43 +10,64 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxrobust import devices, jaxprs
 from jaxrobust.arrays import take_rows
 from jaxrobust.errors import check_count
+from jaxrobust.model import Model
 
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
 _BATCHES_IN_FLIGHT = 2
+# How many values a batch's widest layer may hold: within a CPU's cache, or a device's memory.
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**26
 
 
 def progress_bar(total: int, label: str, show: bool | None, unit: str = "example") -> tqdm:
-    """With `show` None the bar appears only on a terminal."""
-    disable = None if show is None else not show
+    """With `show` None the bar appears only on a terminal. Only the first process has one."""
+    disable = True if devices.process_index() else None if show is None else not show
     return tqdm(total=total, desc=label, unit=unit, disable=disable, leave=False)
 
 
-def choose_batch_size(batch_size: int | None, count: int) -> int:
+def batch_size_for(model: Model, x: np.ndarray, count: int, asked: int | None) -> int:
+    """For `count` inputs like `x`. By default, the wider the model, the fewer at once."""
+    if asked is not None:
+        return choose_batch_size(asked, count)
+    on_cpu = jax.default_backend() == "cpu"
+    # A second size means a second compilation, which pays off on a CPU only for many inputs.
+    most = (256 if count >= 1024 else 64) if on_cpu else 512
+    example = jax.ShapeDtypeStruct((1, *x.shape[1:]), np.float32)
+    fitting = (_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES) // _widest(model, example).size
+    each = min(1 << max(fitting.bit_length() - 1, 3), most)
+    return choose_batch_size(each * devices.local_count(), count)
+
+
+def _widest_value(model: Model, x: jax.Array) -> jax.Array:
+    nodes = jaxprs.moving(jaxprs.trace(model, x))
+    return jax.numpy.zeros(max([x.size, *(node.type.size for node in nodes)]))
+
+
+_widest = jax.jit(_widest_value).eval_shape
+
+
+def choose_batch_size(batch_size: int, count: int) -> int:
     """Few examples get the next power of two, so that few shapes are ever compiled."""
-    if batch_size is None:
-        batch_size = 64 if jax.default_backend() == "cpu" else 512
     check_count("batch_size", batch_size)
-    return min(batch_size, 1 << max(count - 1, 0).bit_length())
+    share = -(-count // devices.process_count())
+    return min(batch_size, 1 << max(share - 1, 0).bit_length())
+
+
+def fill_devices(size: int) -> int:
+    """Round up, so that every local device gets as many rows."""
+    return size + -size % devices.local_count()
 
 
 def map_batches(
-    fn: Callable[[Any], Any],
-    rows: Any,
-    batch_size: int | None,
-    label: str,
-    progress: bool | None,
-    *,
-    exact: bool = False,
+    fn: Callable[[Any], Any], rows: Any, size: int, label: str, progress: bool | None
 ) -> Any:
     """Apply `fn` to `rows`, a pytree of host arrays, and gather its per-row results on the host.
 
     A short last batch repeats its last row, so it compiles nothing new and holds only real inputs.
-    With `exact`, even a few rows are padded to the whole `batch_size`.
     """
-    count = len(jax.tree.leaves(rows)[0])
-    size = batch_size if exact and batch_size else choose_batch_size(batch_size, count)
+    count, size = len(jax.tree.leaves(rows)[0]), fill_devices(size)
 
     def allocate(batch: Any) -> Any:
         return jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
@@ -55,7 +77,7 @@ def map_batches(
 
     if count == 0:
         batch = jax.tree.map(lambda a: np.zeros((size, *a.shape[1:]), a.dtype), rows)
-        return allocate(jax.eval_shape(fn, batch))
+        return allocate(fn(batch))
     results, starts = None, range(0, count, size)
     with progress_bar(count, label, progress) as bar:
         for start, batch in zip(starts, overlapped(run, starts), strict=True):
@@ -68,8 +90,21 @@ def map_batches(
 
 
 def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`fn(item)` on the host for each item in order, with a bounded number under way at once."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    """`fn(item)` on the host for each item in order. Processes take the items in turn."""
+    items, lengths = iter(items), deque[int]()
+
+    def own_items() -> Iterator[Any]:
+        while turn := list(itertools.islice(items, devices.process_count())):
+            lengths.append(len(turn))
+            yield turn[min(devices.process_index(), len(turn) - 1)]
+
+    for result in _ahead(fn, own_items()):
+        yield from devices.from_every_process(result)[: lengths.popleft()]
+
+
+def _ahead(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Like `map`, with a bounded number of calls under way at once."""
+    device = devices.chosen_device()
 
     def run(item: Any) -> Any:
         with jax.default_device(device):

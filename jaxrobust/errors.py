@@ -23,6 +23,10 @@ class TrainingDiverged(JaxRobustError):
     """The loss or the weights stopped being finite."""
 
 
+class ProcessLost(JaxRobustError):
+    """Another process of a distributed run stopped answering."""
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, got {value!r}")

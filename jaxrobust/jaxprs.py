@@ -1,6 +1,7 @@
 """All reading and rewriting of jaxprs, whose types differ between JAX versions."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 
-# From a primitive's parameters and its operands' types to a function that replaces it, or None.
+# From a primitive's parameters and its operands' types to a jitted replacement, or None.
 Rule = Callable[[Mapping[str, Any], list[Any]], Callable[..., Any] | None]
 
 
@@ -52,43 +53,65 @@ def in_order(output: Any) -> list[Any]:
     return list(ordered)
 
 
+def moving(output: Node) -> list[Node]:
+    """The part of `in_order` that depends on the function's input."""
+    found: dict[Node, None] = {}
+    for node in in_order(output):
+        if node.operation == "input" or any(operand in found for operand in node.inputs):
+            found[node] = None
+    return list(found)
+
+
 def operations(output: Node) -> set[str]:
     """The names of all the primitives that `output` depends on."""
     return {node.operation for node in in_order(output)}
 
 
-def rewritten(fn: Callable[[Any], Any], rules: Mapping[str, Rule]) -> Callable[[Any], Any]:
-    """`fn`, from one array to one array, with primitives replaced by name.
+def rewritten(
+    fn: Callable[[Any], Any], rules: Mapping[str, Rule], within: Container[str] | None = None
+) -> Callable[[Any], Any]:
+    """`fn`, from one pytree to another, with primitives replaced by name.
 
-    Code under a custom derivative or under control flow is left as it is.
+    `within` names the primitives whose inner code is rewritten too; by default all.
     """
 
-    def run(x: Any) -> Any:
-        return jaxpr_as_fun(_rewrite(jax.make_jaxpr(fn)(x), rules))(x)[0]
+    def rewrite(value: Any) -> Any:
+        """Unchanged values come back as they are, which keeps JAX's caches."""
+        if type(value) is tuple:
+            parts = tuple(map(rewrite, value))
+            return value if all(map(operator.is_, parts, value)) else parts
+        if not hasattr(value, "eqns"):
+            return value
+        equations = [replace(equation) for equation in value.eqns]
+        if all(map(operator.is_, equations, value.eqns)):
+            return value
+        if _open(value) is value:
+            return value.replace(eqns=equations)
+        return value.replace(jaxpr=value.jaxpr.replace(eqns=equations))
+
+    def replace(equation: Any) -> Any:
+        name, params = equation.primitive.name, equation.params
+        types = [var.aval for var in equation.invars]
+        if name in rules and (substitute := rules[name](params, types)) is not None:
+            (call,) = jax.make_jaxpr(substitute)(*types).eqns
+            return call.replace(invars=equation.invars, outvars=equation.outvars)
+        if within is not None and name not in within:
+            return equation
+        values = tuple(params.values())
+        if (changed := rewrite(values)) is values:
+            return equation
+        return equation.replace(params=dict(zip(params, changed, strict=True)))
+
+    def run(argument: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(argument)
+        results = jaxpr_as_fun(rewrite(traced))(*jax.tree.leaves(argument))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
 
 
 def _open(traced: Any) -> Any:
     return getattr(traced, "jaxpr", traced)
-
-
-def _rewrite(traced: Any, rules: Mapping[str, Rule]) -> Any:
-    def replace(equation: Any) -> Any:
-        name, params = equation.primitive.name, equation.params
-        if name == "jit":
-            return equation.replace(params={**params, "jaxpr": _rewrite(params["jaxpr"], rules)})
-        types = [var.aval for var in equation.invars]
-        substitute = rules[name](params, types) if name in rules else None
-        if substitute is None:
-            return equation
-        (call,) = jax.make_jaxpr(jax.jit(substitute))(*types).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-    equations = [replace(equation) for equation in traced.eqns]
-    if _open(traced) is traced:
-        return traced.replace(eqns=equations)
-    return traced.replace(jaxpr=traced.jaxpr.replace(eqns=equations))
 
 
 def _constant(value: Any, aval: Any) -> Node:

@@ -13,6 +13,7 @@ from flax import linen, nnx
 from jax import Array
 
 from jaxrobust.errors import InputError
+from jaxrobust.routing import Routed
 
 _EVALUATION_FLAGS = {
     "train": False,
@@ -33,21 +34,24 @@ class Model:
 
     def __call__(self, x: Any) -> Array:
         """Return float32 logits of shape (N, K). A single logit s becomes (0, s)."""
-        logits = self.apply(self.params, x)
-        if not hasattr(logits, "shape"):
-            raise InputError(f"the model must return one array, got a {type(logits).__name__}")
-        if logits.ndim not in (1, 2) or len(logits) != len(x):
-            raise InputError(
-                f"the model must return logits of shape ({len(x)}, classes) for inputs of shape "
-                f"{x.shape}, got {logits.shape}"
-            )
-        if not jnp.issubdtype(logits.dtype, jnp.floating):
-            raise InputError(f"the model must return logits, got values of type {logits.dtype}")
-        logits = jnp.asarray(logits, jnp.float32)
-        if logits.ndim == 1 or logits.shape[1] == 1:
-            score = logits.reshape(len(x))
-            return jnp.stack([jnp.zeros_like(score), score], axis=1)
-        return logits
+        return checked_logits(self.apply(self.params, x), x)
+
+
+def checked_logits(logits: Any, x: Any) -> Array:
+    if not hasattr(logits, "shape"):
+        raise InputError(f"the model must return one array, got a {type(logits).__name__}")
+    if logits.ndim not in (1, 2) or len(logits) != len(x):
+        raise InputError(
+            f"the model must return logits of shape ({len(x)}, classes) for inputs of shape "
+            f"{x.shape}, got {logits.shape}"
+        )
+    if not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise InputError(f"the model must return logits, got values of type {logits.dtype}")
+    logits = jnp.asarray(logits, jnp.float32)
+    if logits.ndim == 1 or logits.shape[1] == 1:
+        score = logits.reshape(len(x))
+        return jnp.stack([jnp.zeros_like(score), score], axis=1)
+    return logits
 
 
 def as_model(net: Any, params: Any = None) -> Model:
@@ -60,6 +64,11 @@ def as_model(net: Any, params: Any = None) -> Model:
         raise InputError(f"a {type(net).__name__} holds its own weights: pass no params")
     if isinstance(net, Model):
         return net
+    stock = _as_written(net, params)
+    return Model(Routed(stock.apply), stock.params)
+
+
+def _as_written(net: Any, params: Any) -> Model:
     if isinstance(net, nnx.Module):
         graph, state = nnx.split(evaluation_view(net))
         return Model(_Nnx(graph), jax.tree.map(lambda leaf: leaf, state))

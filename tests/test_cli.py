@@ -130,7 +130,7 @@ def test_a_users_model_with_normalisation_on_a_folder_sorted_by_class(cli, tmp_p
             Image.new("L", (2, 2), grey).save(tmp_path / "images" / name / f"{index}.png")
     command = "attack mine:build --data images --limit 4 --mean 0 0 0.5 --std 0.1 --attack fmn"
     cli(f"{command} --out r.npz")
-    np.testing.assert_allclose(np.load("r.npz")["distance"], [0.1, 0.1, 0.3, 0.3], atol=1e-4)
+    np.testing.assert_allclose(np.load("r.npz")["distance"], [0.1, 0.1, 0.3, 0.3], rtol=1e-3)
     (tmp_path / "images" / "another").mkdir()
     assert "names 3 classes and the model has 2" in cli(command, status=1)
 

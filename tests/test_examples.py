@@ -39,7 +39,7 @@ def users_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, users_folder):
     names = {"__name__": "__main__"}
     for language, code in snippets(page):

@@ -222,7 +222,7 @@ def test_a_prepared_tfds_data_set(offline, digits, monkeypatch):
     assert labelled(whole.x, whole.y) == labelled(digits[0][:40], digits[1][:40])
     assert whole.class_names == tuple("0123456789")
     np.testing.assert_array_equal(
-        jrb.load_data("tfds:jaxrobust_digits", "test[25%:15]")[0], whole.x[10:15]
+        jrb.load_data("tfds:jaxrobust_digits", "test[25%:40%]")[0], whole.x[10:16]
     )
     np.testing.assert_array_equal(jrb.load_data(builder.data_dir)[0], whole.x)
     with pytest.raises(jrb.InputError, match="no split train; it has test"):

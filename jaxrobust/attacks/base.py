@@ -14,7 +14,6 @@ from jaxrobust.arrays import example_keys, flat_rows, is_traced, per_row, where_
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
 from jaxrobust.model import Model, as_model
-from jaxrobust.rewrites import with_fast_gradients
 from jaxrobust.threats import Threat
 
 # From a batch of inputs to the value to maximise and whether the goal is met, per example.
@@ -146,7 +145,7 @@ def solve(
 ) -> AttackResult:
     """Run the search, then judge it: no attack is trusted on feasibility or success."""
     checks.refuse_final_softmax(model, x)
-    problem = Problem(with_fast_gradients(model), x, y, target, threat, keys, run)
+    problem = Problem(model, x, y, target, threat, keys, run)
     candidate, queries = attack.search(problem)
     already = problem.achieved(exact_logits(model, x))
     x_adv = where_rows(already, x, problem.feasible(candidate))

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust import checks, losses
+from jaxrobust import checks, devices, losses
 from jaxrobust.arrays import flat_rows
 from jaxrobust.attacks import FMN, PGD, AutoAttack, Stage
 from jaxrobust.attacks.base import achieved, exact_logits, finite
 from jaxrobust.auditing.result import BOUNDS, CLEAN, Audit
 from jaxrobust.auditing.state import State
-from jaxrobust.batching import map_batches
+from jaxrobust.batching import batch_size_for, map_batches
 from jaxrobust.certify.deterministic import Effort, bound_rows
 from jaxrobust.errors import UnsupportedOperation, check_count
-from jaxrobust.evaluate import Task
+from jaxrobust.evaluate import Batch, Task
 from jaxrobust.io.files import PathLike
 from jaxrobust.model import Model
-from jaxrobust.rewrites import with_fast_gradients, with_straight_through
+from jaxrobust.rewrites import with_straight_through
 from jaxrobust.threats import Threat
 
 _CHEAP = Stage("PGD", PGD(10))
@@ -39,6 +39,7 @@ def audit(
     checkpoint: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    bfloat16: bool = False,
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> Audit:
@@ -49,14 +50,15 @@ def audit(
     Args:
         checkpoint: A file that keeps the verdicts so far.
         resume: Continue from `checkpoint` if it exists.
+        bfloat16: Take the attacks' gradients in bfloat16. Logits and bounds stay float32.
     """
     task = Task.of(model, x, y, threat, seed=seed)
     checks.check_finite_eps(threat, "an audit")
     check_count("the number of examples", len(task.x))
-    logits, slope = map_batches(
-        lambda rows: _inspect(task.model, task.x[rows], task.y[rows], task.threat_for(rows)),
+    logits, lead, slope = map_batches(
+        lambda rows: _inspect((task.model, task.box), task.batch(rows)),
         np.arange(len(task.x)),
-        batch_size,
+        batch_size_for(task.model, task.x, len(task.x), batch_size),
         "predict",
         progress,
     )
@@ -70,16 +72,19 @@ def audit(
     if (surrogate := with_straight_through(task.model, task.x)) is not None:
         attacked = replace(task, model=surrogate)
         notes.append("The model rounds or stops gradients, so attacks took them straight through.")
+    if bfloat16:
+        attacked = attacked.with_bfloat16_gradients()
     try:
         _attack(attacked, state, _CHEAP, 0, batch_size, progress)
         # By the linearised model: how many times eps it would take to reach the boundary.
         with np.errstate(divide="ignore", invalid="ignore"):
-            safety = -np.asarray(losses.margin(logits, jnp.asarray(task.y))) / (slope * threat.eps)
+            safety = lead / (slope * threat.eps)
         notes += _certify(task, state, safety, progress)
         for stage in strong:
             _attack(attacked, state, stage, plan.index(stage.name), batch_size, progress)
     finally:
         state.save()
+    devices.wait_for_all()
     flat = (slope == 0) & (state.stage != CLEAN)
     stages = state.stage.astype(str)
     return Audit(threat, seed, task.y, stages, state.x_adv, state.margin, flat, tuple(notes))
@@ -130,10 +135,11 @@ def _certify(task: Task, state: State, safety: np.ndarray, progress: bool | None
     return []
 
 
-@jax.jit
-def _inspect(model: Model, x: Array, y: Array, threat: Threat) -> tuple[Array, Array]:
-    """The logits, and the dual norm of the margin's gradient."""
-    gradient = jax.grad(lambda x: losses.margin(with_fast_gradients(model)(x), y).sum())(x)
-    return exact_logits(model, x), jnp.linalg.norm(
-        flat_rows(finite(gradient)), threat.dual_order, axis=1
-    )
+@devices.split_rows
+def _inspect(common: tuple[Model, Threat], batch: Batch) -> tuple[Array, Array, Array]:
+    """The logits, the label's lead, and the dual norm of the lead's gradient."""
+    (model, threat), x, y = common, batch.x, batch.y
+    gradient = jax.grad(lambda x: losses.margin(model(x), y).sum())(x)
+    slope = jnp.linalg.norm(flat_rows(finite(gradient)), threat.dual_order, axis=1)
+    logits = exact_logits(model, x)
+    return logits, -losses.margin(logits, y), slope

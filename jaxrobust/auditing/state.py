@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from jaxrobust import devices
 from jaxrobust.arrays import fingerprint
 from jaxrobust.errors import InputError
 from jaxrobust.evaluate import Task
@@ -49,6 +50,7 @@ class State:
         }
         if resume and Path(path).exists():
             self._load(path)
+        devices.check_same(checkpoint=(self.passed, self.stage == ""))
 
     def waiting(self, step: int) -> np.ndarray:
         return np.flatnonzero((self.stage == "") & (self.passed <= step))

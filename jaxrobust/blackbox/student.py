@@ -1,6 +1,5 @@
 """A student and its data. All shapes are fixed at the start, so rounds never recompile."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from jax import Array, lax
 from scipy import special
 
 from jaxrobust import checks
-from jaxrobust.batching import map_batches
 from jaxrobust.blackbox.ledger import Ledger
 from jaxrobust.blackbox.results import Diagnostics
 from jaxrobust.errors import InputError
@@ -97,8 +95,8 @@ class Student:
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """Logits, in batches of one size however few the rows."""
-        padded = np.resize(x, (max(len(x), 256), *x.shape[1:]))
-        return map_batches(partial(_logits, self.model), padded, 256, "student", False)[: len(x)]
+        batches = np.resize(x, (max(-(-len(x) // 256), 1), 256, *x.shape[1:]))
+        return np.concatenate([_logits(self.model, batch) for batch in batches])[: len(x)]
 
     def expected(self, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """Its class for each candidate, or -1 where it is wrong on the clean input."""

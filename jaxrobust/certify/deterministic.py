@@ -1,7 +1,6 @@
 """Prove that no perturbation in a threat changes a prediction."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust import checks
+from jaxrobust import checks, devices
 from jaxrobust.batching import map_batches
 from jaxrobust.certify.propagation import crown
 from jaxrobust.certify.propagation.graph import read_model
 from jaxrobust.certify.propagation.intervals import ALLOWANCE, all_intervals
 from jaxrobust.errors import check_choice, check_count
-from jaxrobust.evaluate import Task
+from jaxrobust.evaluate import Batch, Task
 from jaxrobust.model import Model
 from jaxrobust.threats import Threat
 
@@ -40,6 +39,7 @@ class BoundCertificate:
         return float(self.certified.mean()) if len(self.certified) else float("nan")
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Effort:
     method: Method = "alpha-crown"
@@ -85,16 +85,18 @@ def bound_rows(
     task: Task, rows: np.ndarray, effort: Effort, progress: bool | None
 ) -> BoundCertificate:
     def bound_batch(batch: np.ndarray) -> Array:
-        return _margins(effort, task.model, task.x[batch], task.y[batch], task.threat_for(batch))
+        return _margins((effort, task.model, task.box), task.batch(batch))
 
     margin = np.zeros(0, np.float32)
     if len(rows):
-        margin = map_batches(bound_batch, rows, _BATCH, "bounds", progress, exact=True)
+        size = _BATCH * devices.local_count()
+        margin = map_batches(bound_batch, rows, size, "bounds", progress)
     return BoundCertificate(margin > 0, margin)
 
 
-@partial(jax.jit, static_argnums=0)
-def _margins(effort: Effort, model: Model, x: Array, y: Array, threat: Threat) -> Array:
+@devices.split_rows
+def _margins(common: tuple[Effort, Model, Threat], batch: Batch) -> Array:
+    effort, model, threat = common
     goal = jnp.float32(0 if effort.stop_early else jnp.inf)
 
     def one(example: tuple[Array, Array, Array]) -> Array:
@@ -117,5 +119,5 @@ def _margins(effort: Effort, model: Model, x: Array, y: Array, threat: Threat) -
         return margins.min()
 
     with jax.default_matmul_precision("highest"):
-        steps = read_model(model, x[:1])
-        return lax.map(one, (x, y, threat.eps))
+        steps = read_model(model, batch.x[:1])
+        return lax.map(one, (batch.x, batch.y, batch.eps))

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust import checks
+from jaxrobust import checks, devices
 from jaxrobust.arrays import example_keys
 from jaxrobust.attacks.base import exact_logits
-from jaxrobust.batching import choose_batch_size, overlapped
+from jaxrobust.batching import batch_size_for, fill_devices, overlapped
 from jaxrobust.certify.statistics import check_probability
 from jaxrobust.errors import InputError, check_seed
-from jaxrobust.evaluate import predict
-from jaxrobust.model import Model, as_model
+from jaxrobust.evaluate import placed_model, predict
+from jaxrobust.model import Model
 from jaxrobust.transforms import Transform, checked_transform
 
 BLOCK = 16
@@ -75,23 +75,28 @@ class Sampler:
         self, model: Any, x: Any, transform: Any, seed: int, batch_size: int | None
     ) -> None:
         check_seed(seed)
-        self.model, self.x = as_model(model), checks.check_inputs(x)
-        self.transform, self.key = checked_transform(transform, self.x), jax.random.key(seed)
+        self.model, self.x = placed_model(model), checks.check_inputs(x)
+        self.transform, self.seed = checked_transform(transform, self.x), np.uint32(seed)
+        devices.check_same(transformation=self.transform, seed=self.seed)
         self.clean = predict(self.model, self.x, batch_size=batch_size)
-        self.blocks_per_batch = max(choose_batch_size(batch_size, 2**20) // BLOCK, 1)
+        self.blocks_per_batch = fill_devices(
+            max(batch_size_for(self.model, self.x, 2**20, batch_size) // BLOCK, 1)
+        )
 
     def draw(self, blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each (row, first sample), in order: the same two and the block's logits."""
         blocks = iter(blocks)
         batches = iter(lambda: list(itertools.islice(blocks, self.blocks_per_batch)), [])
 
-        def run(batch: list[tuple[int, int]]) -> tuple[np.ndarray, Array]:
+        def run(batch: list[tuple[int, int]]) -> Array:
             rows, firsts = np.resize(np.array(batch, np.uint32), (self.blocks_per_batch, 2)).T
-            logits = _block_logits(self.model, self.transform, self.key, self.x[rows], rows, firsts)
-            return np.array(batch), logits
+            return _block_logits(
+                (self.model, self.transform, self.seed), (self.x[rows], rows, firsts)
+            )
 
-        for batch, logits in overlapped(run, batches):
-            yield from zip(batch[:, 0], batch[:, 1], logits, strict=False)
+        sent, answered = itertools.tee(batches)
+        for logits, batch in zip(overlapped(run, sent), answered, strict=True):
+            yield from ((*block, part) for block, part in zip(batch, logits, strict=False))
 
     def sweep(self, samples: int, skip: int = 0) -> Iterator[tuple[int, int, np.ndarray]]:
         """`draw` for samples `skip` to `skip + samples` of every input, and no more."""
@@ -102,13 +107,13 @@ class Sampler:
         return ((row, first, logits[: end - first]) for row, first, logits in self.draw(blocks))
 
 
-@jax.jit
-def _block_logits(
-    model: Model, transform: Transform, key: Array, x: Array, rows: Array, firsts: Array
-) -> Array:
+@devices.split_rows
+def _block_logits(common: tuple[Model, Transform, Array], blocks: tuple[Array, ...]) -> Array:
+    (model, transform, seed), (x, rows, firsts) = common, blocks
+
     def block(row_key: Array, first: Array, one: Array) -> Array:
         keys = example_keys(row_key, first + jnp.arange(BLOCK, dtype=jnp.uint32))
         return jax.vmap(transform, (0, None))(keys, one)
 
-    changed = jax.vmap(block)(example_keys(key, rows), firsts, x)
+    changed = jax.vmap(block)(example_keys(jax.random.key(seed), rows), firsts, x)
     return exact_logits(model, jax.lax.collapse(changed, 0, 2)).reshape(len(x), BLOCK, -1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tyro
 
 from jaxrobust import __version__
-from jaxrobust.cli.options import COMMANDS
+from jaxrobust.cli.options import COMMANDS, Cluster
 from jaxrobust.errors import JaxRobustError
 
 
@@ -23,6 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args=arguments or ["--help"],
         config=(tyro.conf.FlagCreatePairsOff,),
     )
+    if (
+        isinstance(options, Cluster)
+        and (options.coordinator, options.processes, options.process) != (None,) * 3
+    ):
+        from jaxrobust.cli.cluster import run_in_cluster
+
+        return run_in_cluster(options, _run)
+    return _run(options)
+
+
+def _run(options: object) -> int:
     try:
         # Only the chosen command is imported, so that --help does not wait for JAX.
         command = importlib.import_module(f"jaxrobust.cli.{type(options).__name__.lower()}")

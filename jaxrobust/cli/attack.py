@@ -41,7 +41,15 @@ def run(command: options.Attack) -> None:
     data, index = inputs.read_examples(command, model)
     x, y = data.x, data.y
     result = run_attack(
-        model, x, y, threat, attack, command.target, command.seed, batch_size=command.batch_size
+        model,
+        x,
+        y,
+        threat,
+        attack,
+        command.target,
+        command.seed,
+        bfloat16=command.bfloat16,
+        batch_size=command.batch_size,
     )
     summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
     summary |= {"examples": len(x), "clean_accuracy": accuracy(model, x, y)}

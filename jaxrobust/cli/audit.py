@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 
-from jaxrobust import __version__
+from jaxrobust import __version__, devices
 from jaxrobust.arrays import fingerprint
 from jaxrobust.auditing import Audit, audit
 from jaxrobust.cli import common, inputs, options
@@ -15,6 +15,7 @@ from jaxrobust.report import audit_report
 
 _FILES = "audit.json", "examples.npz", "report.html", "progress.safetensors"
 _DO_NOT_AFFECT_RESULTS = "model", "out", "json", "overwrite", "resume", "no_report"
+_DO_NOT_AFFECT_RESULTS += "coordinator", "processes", "process"
 GATE_FAILED = 3
 
 
@@ -43,6 +44,7 @@ def run(command: options.Audit) -> int:
             checkpoint=progress_file,
             resume=resuming,
             overwrite=command.overwrite,
+            bfloat16=command.bfloat16,
             batch_size=command.batch_size,
         )
     except KeyboardInterrupt:
@@ -64,7 +66,7 @@ def run(command: options.Audit) -> int:
         examples_file, {k: a[result.broken] for k, a in examples.items()}, overwrite=True
     )
     shown: object = result
-    if not resuming:
+    if not resuming and devices.process_index() == 0:
         page_file.unlink(missing_ok=True)
     if not command.no_report:
         shown = report = audit_report(
@@ -97,5 +99,8 @@ def _command_line(command: options.Audit) -> str:
         value = getattr(command, field.name)
         if value != field.default and field.name not in _DO_NOT_AFFECT_RESULTS:
             values = value if isinstance(value, tuple) else (value,)
-            words += [f"--{field.name.replace('_', '-')}", *map(str, values)]
+            words += [
+                f"--{field.name.replace('_', '-')}",
+                *(str(v) for v in values if v is not True),
+            ]
     return shlex.join(words)

@@ -54,6 +54,16 @@ class Ball:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cluster:
+    coordinator: str | None = None
+    """To share the work among hosts: the first one's HOST:PORT, or auto under Slurm or on TPUs."""
+    processes: int | None = None
+    """How many run this command."""
+    process: int | None = None
+    """Which of them this is, from 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluation(Common):
     model: tyro.conf.Positional[Path]
     """A checkpoint, an .onnx file, or package.module:name for your own JAX model."""
@@ -84,7 +94,7 @@ class Demo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Ball, Common):
+class Train(Cluster, Ball, Common):
     """Train a classifier, plainly or robustly."""
 
     out: Path
@@ -113,6 +123,8 @@ class Train(Ball, Common):
     """The share of hidden units to drop; none by default."""
     weight_decay: float = 0.0
     """Times the sum of squared weights, added to the loss."""
+    bfloat16: bool = False
+    """Run products and convolutions in bfloat16, for accelerators. Weights stay float32."""
     json: bool = False
     """Print the summary as JSON."""
     resume: bool = False
@@ -120,7 +132,7 @@ class Train(Ball, Common):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(Ball, Evaluation):
+class Attack(Cluster, Ball, Evaluation):
     """Attack a classifier and report how much of its accuracy survives."""
 
     attack: Literal[
@@ -147,6 +159,8 @@ class Attack(Ball, Evaluation):
     """The number of runs, of which the best is kept."""
     target: int | None = None
     """Aim for this class instead of any wrong one."""
+    bfloat16: bool = False
+    """Take gradients in bfloat16, for accelerators. Verdicts stay float32."""
     batch_size: int | None = None
     """Examples attacked at once."""
 
@@ -172,7 +186,7 @@ class Mimic(Ball, Evaluation):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Certify(Evaluation):
+class Certify(Cluster, Evaluation):
     """Bound the chance that a random change alters a prediction, or certify an L2 radius."""
 
     limit: int | None = 100
@@ -195,7 +209,7 @@ class Certify(Evaluation):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit(Ball, Evaluation):
+class Audit(Cluster, Ball, Evaluation):
     """Bracket true robust accuracy between the strongest attacks and sound certificates."""
 
     out: Path | None = None
@@ -208,6 +222,8 @@ class Audit(Ball, Evaluation):
     """The end of the bracket that --fail-under tests: the proved one, or the attacks'."""
     no_report: bool = False
     """Skip report.html and the extra measurements in it."""
+    bfloat16: bool = False
+    """Take the attacks' gradients in bfloat16, for accelerators. Verdicts stay float32."""
     batch_size: int | None = None
     """Examples attacked at once."""
 

@@ -46,6 +46,7 @@ def run(command: options.Train) -> None:
         weight_decay=command.weight_decay,
         ramp_epochs=ramp if command.ramp_epochs is None else command.ramp_epochs,
         augment=common.parse_transform(command.augment),
+        bfloat16=command.bfloat16,
         seed=command.seed,
         checkpoint=command.out,
         resume=command.resume,

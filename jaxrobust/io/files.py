@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from jaxrobust import devices
 from jaxrobust.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -21,6 +22,9 @@ def check_writable(path: PathLike, *, overwrite: bool) -> None:
 
 
 def write_atomically(path: PathLike, content: bytes, *, overwrite: bool) -> None:
+    """Among several processes, only the first writes."""
+    if devices.process_index():
+        return
     check_writable(path, overwrite=overwrite)
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

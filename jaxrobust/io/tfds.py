@@ -39,6 +39,8 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
         raise InputError(
             f"{source} has no split {split}; it has {', '.join(info.splits)}"
         ) from error
+    if count < 0:
+        raise InputError(f"the split {split} ends before it starts; give both ends in one unit")
     shape = info.features[keys[0]].shape
     if not isinstance(shape, tuple) or None in shape:
         raise InputError(f"the inputs of {source} have no one shape: {shape}")

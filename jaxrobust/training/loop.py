@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxrobust import checks
+from jaxrobust import checks, devices
 from jaxrobust.arrays import fingerprint
 from jaxrobust.batching import progress_bar
 from jaxrobust.errors import InputError, TrainingDiverged, check_count, check_positive, check_seed
@@ -21,7 +21,8 @@ from jaxrobust.io.files import PathLike, check_writable
 from jaxrobust.model import Model, as_model
 from jaxrobust.training.objectives import Objective, Standard
 from jaxrobust.training.resume import flatten_settings, resume_run, save_run
-from jaxrobust.training.step import Recipe, TrainState, train_step
+from jaxrobust.training.sharded import Trainer
+from jaxrobust.training.step import Recipe, TrainState
 from jaxrobust.transforms import checked_transform
 
 
@@ -39,6 +40,7 @@ def train(
     l1_decay: float = 0.0,
     ramp_epochs: float = 0.0,
     augment: Any = None,
+    bfloat16: bool = False,
     seed: int = 0,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -57,6 +59,7 @@ def train(
         l1_decay: The same with absolute values.
         ramp_epochs: eps grows linearly from 0 over this many epochs.
         augment: A `transform(key, one_input)`, drawn afresh for each example at each step.
+        bfloat16: Run matrix products and convolutions in it. The weights stay float32.
         checkpoint: A file written after each epoch, and every `checkpoint_seconds` within one.
         resume: Continue from `checkpoint` if it exists. The other arguments must be the same.
         on_epoch: Called with the epoch (from 1), its mean loss and the network.
@@ -81,9 +84,10 @@ def train(
         raise InputError(f"a ramp of {ramp_epochs:g} epochs would not reach eps in {epochs}")
     augment = None if augment is None else checked_transform(augment, x)
     decays = float(weight_decay), float(l1_decay)
-    recipe = Recipe(objective, float(ramp_epochs * per_epoch), *decays, augment)
+    recipe = Recipe(objective, float(ramp_epochs * per_epoch), *decays, augment, bool(bfloat16))
     settings: dict[str, Any] = {name: float(number) for name, number in numbers.items()}
     settings |= {"seed": int(seed), "batch_size": int(batch_size), "objective": objective}
+    settings["bfloat16"] = recipe.bfloat16
     if optimizer is None:
         learning_rate = 2e-3 if learning_rate is None else learning_rate
         check_positive("learning_rate", learning_rate)
@@ -109,28 +113,36 @@ def train(
     elif resume:
         raise InputError("resume needs the checkpoint to resume from")
 
-    key, first, saved_at = jax.random.key(seed), int(state.step), time.monotonic()
-    with progress_bar(total - first, "train", progress, "step") as bar:
+    first, saved_at = int(state.step), time.monotonic()
+    devices.check_same(checkpoint=first, weights=state.params, data=(x, y), seed=seed)
+    devices.check_same(settings=(recipe, epochs, batch_size, learning_rate or 0))
+    trainer = Trainer(state, recipe, seed)
+    with progress_bar(total - first, "train", progress, "step") as bar, devices.losing_a_process():
         for epoch in range(first // per_epoch, epochs):
             batches = _shuffled_batches(len(x), batch_size, seed, epoch)
-            losses = []
+            losses, running = [], []
             for step in range(max(first, epoch * per_epoch) + 1, (epoch + 1) * per_epoch + 1):
                 rows = batches[(step - 1) % per_epoch]
-                state, loss = train_step(state, recipe, x[rows], y[rows], key)
-                losses.append(float(loss))
+                running.append(trainer.step(x[rows], y[rows]))
                 due = step % per_epoch == 0 or time.monotonic() - saved_at >= checkpoint_seconds
-                if not math.isfinite(losses[-1]) or (due and not _is_healthy(state, x[rows])):
-                    raise _diverged(step, checkpoint, saved_step)
+                # One step stays under way, so that the device does not wait for the host.
+                while len(running) > (0 if due else 1):
+                    losses.append(float(running.pop(0)))
+                    if not math.isfinite(losses[-1]):
+                        raise _diverged(step - len(running), checkpoint, saved_step)
+                    bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
                 if due:
+                    if not _is_healthy(state := trainer.state, x[rows]):
+                        raise _diverged(step, checkpoint, saved_step)
                     if checkpoint is not None:
                         replacing = overwrite or saved_step is not None
                         save_run(checkpoint, state, settings, overwrite=replacing)
                         saved_step = step
                     saved_at = time.monotonic()
-                bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
                 bar.update()
             if on_epoch is not None:
                 on_epoch(epoch + 1, float(np.mean(losses)), state.net)
+    devices.wait_for_all()
     return state.net
 
 

@@ -11,9 +11,8 @@ from jaxrobust import linear, losses
 from jaxrobust.arrays import example_keys
 from jaxrobust.attacks import PGD, Problem
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.model import Model, as_model, mode_flags
+from jaxrobust.model import as_model, checked_logits, mode_flags
 from jaxrobust.nets import LogisticRegression
-from jaxrobust.rewrites import with_fast_gradients
 from jaxrobust.threats import Threat
 
 
@@ -99,11 +98,11 @@ class RobustLogistic:
 
 def training_logits(net: Any, x: Array) -> Array:
     """Call the module itself, so that dropout draws and batch statistics move."""
-    return Model(lambda _, x: net(x, **mode_flags(net, training=True)), None)(x)
+    return checked_logits(net(x, **mode_flags(net, training=True)), x)
 
 
 def pose(net: Any, x: Array, y: Array, threat: Threat, key: Array, strength: Array) -> Problem:
     """The inner attack: on the network in evaluation mode, with no gradient to its weights."""
-    model = with_fast_gradients(lax.stop_gradient(as_model(net)))
+    model = lax.stop_gradient(as_model(net))
     keys = example_keys(key, jnp.arange(len(x)))
     return Problem(model, x, y, None, threat.with_eps(threat.eps * strength), keys)

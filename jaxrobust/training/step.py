@@ -10,6 +10,8 @@ from flax import nnx
 from jax import Array
 
 from jaxrobust.model import evaluation_view
+from jaxrobust.precision import in_bfloat16
+from jaxrobust.routing import routed
 from jaxrobust.training.objectives import Objective
 from jaxrobust.transforms import Transform
 
@@ -48,7 +50,7 @@ class TrainState:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recipe:
-    """The objective, and the numbers round it. All are traced, so new values compile nothing."""
+    """The objective, and the numbers round it. Those are traced, so new values compile nothing."""
 
     objective: Objective
     ramp_steps: float = 0.0
@@ -59,6 +61,8 @@ class Recipe:
     """The same with absolute values."""
     augment: Transform | None = None
     """Applied to each example, with a fresh draw, before the objective."""
+    bfloat16: bool = field(default=False, metadata={"static": True})
+    """Round the operands of products and convolutions. Weights and their updates stay float32."""
 
 
 @jax.jit
@@ -83,7 +87,9 @@ def train_step(
         return loss, nnx.state(net, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
 
     params = nnx.to_pure_dict(state.params)
-    (loss, statistics), gradients = jax.value_and_grad(total_loss, has_aux=True)(params)
+    differentiate = jax.value_and_grad(routed(total_loss), has_aux=True)
+    differentiate = in_bfloat16(differentiate) if recipe.bfloat16 else differentiate
+    (loss, statistics), gradients = differentiate(params)
     updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
         gradients,
         state.optimizer_state,

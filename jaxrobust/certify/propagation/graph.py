@@ -15,7 +15,7 @@ from jax import Array
 from jaxrobust import jaxprs
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.model import Model
-from jaxrobust.rewrites import fast_conv, fast_pool
+from jaxrobust.routing import fast_conv, fast_pool
 
 _RELABELS = {"reshape", "transpose", "squeeze", "rev", "copy", "stop_gradient", "name"}
 _RELABELS |= {"convert_element_type", "optimization_barrier", "sharding_constraint"}

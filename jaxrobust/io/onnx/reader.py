@@ -18,6 +18,7 @@ from jaxrobust.attacks.base import exact_logits
 from jaxrobust.errors import InputError
 from jaxrobust.io.onnx.operators import OPERATORS
 from jaxrobust.model import Model
+from jaxrobust.routing import Routed
 
 _SPATIAL = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _KEEP_LAYOUT = {"Add", "Sub", "Mul", "Div", "Cast", "Clip", "Identity", "Pad", "BatchNormalization"}
@@ -38,6 +39,8 @@ class _Graph:
     nodes: tuple[_Node, ...]
     constants: dict[str, np.ndarray]
     """Integers and scalars, which shapes may depend on. The other tensors are the weights."""
+    kernels: tuple[str, ...]
+    """Weights that are kept as (*window, in, out), which spares a CPU a copy at every step."""
     input: str
     output: str
     shape: tuple[int | None, ...]
@@ -58,6 +61,7 @@ class _Graph:
     def run(self, weights: dict[str, Array], x: Array) -> Array:
         values: dict[str, Any] = {"": None, **self.constants, self.input: x}
         values |= {name: jnp.asarray(weight) for name, weight in weights.items()}
+        values |= {name: jnp.moveaxis(values[name], (-1, -2), (0, 1)) for name in self.kernels}
         for node in self.nodes:
             result = OPERATORS[node.operator](
                 *(values[name] for name in node.inputs), **node.attributes
@@ -105,11 +109,19 @@ def load_onnx(path: Path, channels_first: bool | None) -> Model:
     nodes = tuple(map(_read_node, graph.node))
     if channels_first is None:
         channels_first = _is_channels_first(nodes, inputs[0].name, shape)
-    whole = _Graph(nodes, constants, inputs[0].name, graph.output[0].name, shape, channels_first)
-    model = Model(whole, jax.device_put(weights))
+    kernels = tuple(sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv")))
+    weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
+    whole = _Graph(
+        nodes, constants, kernels, inputs[0].name, graph.output[0].name, shape, channels_first
+    )
+    model = Model(Routed(whole), jax.device_put(weights))
     _compare_with_onnxruntime(path, whole, model)
     output = _before_probabilities(nodes, whole.output)
-    return model if output == whole.output else Model(replace(whole, output=output), model.params)
+    return (
+        model
+        if output == whole.output
+        else Model(Routed(replace(whole, output=output)), model.params)
+    )
 
 
 def _parse(path: Path) -> Any:

@@ -1,0 +1,32 @@
+"""Running one command in several processes, which share its work."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable
+
+import jax
+
+from jaxrobust.cli.options import Cluster
+
+
+def run_in_cluster(command: Cluster, run: Callable[[Cluster], int]) -> int:
+    """Return the exit status. Only the first process prints results."""
+    detected = command.coordinator == "auto"
+    try:
+        if not detected and None in (command.coordinator, command.processes, command.process):
+            raise ValueError("give all of --coordinator, --processes and --process")
+        jax.distributed.initialize(
+            None if detected else command.coordinator, command.processes, command.process
+        )
+    except (ValueError, RuntimeError) as error:
+        print("error: cannot join the others:", str(error).partition("\n")[0], file=sys.stderr)
+        return 1
+    with contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout):
+        status = run(command)
+    if status in (1, 130):
+        # An orderly exit would wait minutes for processes that are dead, or waiting for this one.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
