@@ -17,10 +17,13 @@ CASES = {
 }
 
 for name in sys.argv[2:] or CASES:
-    net, (count, *threats) = jrb.load_net(f"{sys.argv[1]}/{name}-0.safetensors"), CASES[name]
+    path, (count, *threats) = f"{sys.argv[1]}/{name}-0.safetensors", CASES[name]
+    net = jrb.load_net(path)
     x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
     for threat in threats:
-        peer = autoattack_survivors(from_checkpoint(sys.argv[1]), x, y, threat)
+        peer = autoattack_survivors(
+            from_checkpoint(path), x, y, type(threat).__name__, float(threat.eps)
+        )
         ours = (~jrb.run_attack(net, x, y, threat, jrb.attacks.AutoAttack()).success).sum()
         line = f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: "
         line += f"pyautoattack {peer}, AutoAttack {ours}"

@@ -28,16 +28,19 @@ def progress_bar(total: int, label: str, show: bool | None, unit: str = "example
 
 
 def batch_size_for(model: Model, x: np.ndarray, count: int, asked: int | None) -> int:
-    """For `count` inputs like `x`. By default, the wider the model, the fewer at once."""
-    if asked is not None:
-        return choose_batch_size(asked, count)
-    on_cpu = jax.default_backend() == "cpu"
-    # A second size means a second compilation, which pays off on a CPU only for many inputs.
-    most = (256 if count >= 1024 else 64) if on_cpu else 512
-    example = jax.ShapeDtypeStruct((1, *x.shape[1:]), np.float32)
-    fitting = (_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES) // _widest(model, example).size
-    each = min(1 << max(fitting.bit_length() - 1, 3), most)
-    return choose_batch_size(each * devices.local_count(), count)
+    """For a job of `count` inputs like `x`."""
+    # A larger batch is one more shape to compile, which pays off only for many inputs.
+    size = default_batch_size(model, x, large=count >= 1024) if asked is None else asked
+    return choose_batch_size(size, count)
+
+
+def default_batch_size(model: Model, x: np.ndarray, *, large: bool = False) -> int:
+    """The wider the model, the fewer inputs at once."""
+    values, most = _ACCELERATOR_VALUES, 512
+    if jax.default_backend() == "cpu":
+        values, most = _CPU_VALUES, 256 if large else 64
+    fitting = values // _widest(model, jax.ShapeDtypeStruct((1, *x.shape[1:]), np.float32)).size
+    return min(1 << max(fitting.bit_length() - 1, 3), most) * devices.local_count()
 
 
 def _widest_value(model: Model, x: jax.Array) -> jax.Array:

@@ -55,8 +55,9 @@ def _mesh(*devices: Any) -> Mesh:
 def place(tree: T, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> T:
     """Put arrays on the mesh. Every process must hold the same values."""
     if mesh is None:
-        return jax.device_put(tree, None if isinstance(chosen_device(), str) else chosen_device())
-    sharding = NamedSharding(mesh, spec)
+        device = None if isinstance(chosen_device(), str) else chosen_device()
+        return jax.device_put(unplaced(tree), device)
+    tree, sharding = jax.tree.map(_addressable, tree), NamedSharding(mesh, spec)
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
 
@@ -68,15 +69,27 @@ def place(tree: T, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> T:
     return jax.tree.map(spread, tree)
 
 
-def unplaced(tree: T) -> T:
-    """Replicated arrays as ordinary ones, bound to no device or other process."""
+def _addressable(leaf: Any) -> Any:
+    """This process's own copy of an array that spans hosts, as a user's weights may."""
+    if getattr(leaf, "is_fully_addressable", True):
+        return leaf
+    if not leaf.is_fully_replicated:
+        leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, WHOLE))
+    return leaf.addressable_data(0)
 
-    def copy(leaf: jax.Array) -> jax.Array:
-        if len(leaf.sharding.device_set) == 1:
+
+def unplaced(tree: T) -> T:
+    """Arrays on a mesh as ordinary ones, bound to no device or other process."""
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(getattr(leaf, "sharding", None), NamedSharding):
             return leaf
+        leaf = _addressable(leaf)
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = jax.random.key_data(leaf.addressable_data(0))
-            return jax.random.wrap_key_data(np.asarray(data), impl=jax.random.key_impl(leaf))
+            data = jax.random.key_data(leaf)
+            return jax.random.wrap_key_data(
+                jax.device_put(np.asarray(data)), impl=jax.random.key_impl(leaf)
+            )
         return jax.device_put(np.asarray(leaf))
 
     return jax.tree.map(copy, tree)

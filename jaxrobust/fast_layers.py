@@ -36,7 +36,11 @@ def conv(x: Array, kernel: Array, padding: Padding) -> Array:
 
 def max_pool(x: Array, window: Sizes) -> Array:
     """The maximum over windows that do not overlap; a ragged edge is dropped."""
-    geometry = {"window": window, "padding": ((0, 0),) * len(window), "strides": window}
+    geometry: dict[str, Any] = {
+        "window": window,
+        "padding": ((0, 0),) * len(window),
+        "strides": window,
+    }
     return lax.platform_dependent(
         x, cpu=partial(cpu_pool, **geometry), default=partial(_stock_pool, **geometry)
     )

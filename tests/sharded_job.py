@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from toys import labels_of, linear, uniform
+from toys import affine, labels_of, linear, uniform
 
 import jaxrobust as jrb
 
@@ -27,6 +27,9 @@ class Net(nnx.Module):
 def results(folder):
     x, model = uniform(37, 4, 4, 1), linear(uniform(16, 2, seed=1) - 0.5, [0, 0])
     y = np.where(np.arange(37) % 9 == 0, 1, labels_of(model, x))
+    # A user's weights may be sharded already, on a mesh of the user's own.
+    own = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("mine",)), jax.P("mine"))
+    model = jrb.as_model(affine, (jax.device_put(model.params[0], own), model.params[1]))
     # Neither the data nor a batch divides evenly among the devices.
     options = {"epochs": 2, "batch_size": 10, "optimizer": optax.sgd(0.1, momentum=0.9)}
     objective = jrb.training.SaddlePoint(jrb.L2(0.3))

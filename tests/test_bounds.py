@@ -12,6 +12,8 @@ import jaxrobust as jrb
 from jaxrobust import certify, losses
 from jaxrobust.training.interval import interval_leads
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 METHODS = "ibp", "crown", "alpha-crown"
 
 

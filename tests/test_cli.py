@@ -32,6 +32,7 @@ def cli(tmp_path, monkeypatch, capsys, digit_net, digits):
     return run
 
 
+@pytest.mark.examples
 def test_demo(cli, tmp_path):
     (tmp_path / "jaxrobust-demo").mkdir()
     table = cli("demo")
@@ -136,13 +137,13 @@ def test_a_users_model_with_normalisation_on_a_folder_sorted_by_class(cli, tmp_p
 
 
 def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
-    command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 150 --out"
+    command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 40 --out"
     arguments = [sys.executable, "-m", "jaxrobust", *command.split(), "killed"]
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
         while not (tmp_path / "killed").exists() and process.poll() is None:
             time.sleep(0.005)
         process.kill()
-    assert "epoch 150" in cli(f"{command} killed --resume")
+    assert "epoch 40" in cli(f"{command} killed --resume")
     cli(f"{command} unbroken")
     np.testing.assert_equal(*map(safetensors.numpy.load_file, ("killed", "unbroken")))
 

@@ -9,9 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import sharded_job
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
@@ -69,8 +71,6 @@ def finish(process, status=0):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    import sharded_job
-
     return sharded_job.results(tmp_path_factory.mktemp("alone"))
 
 
@@ -125,7 +125,7 @@ def test_when_a_process_dies_the_other_stops_and_the_run_resumes(network, start,
     assert "train_accuracy" not in silent
     assert main([*TRAIN.split(), str(tmp_path / "unbroken")]) == 0
     resumed, unbroken = (safetensors.numpy.load_file(tmp_path / n) for n in ("shared", "unbroken"))
-    np.testing.assert_allclose(*(w["net/output/kernel"] for w in (resumed, unbroken)), atol=0.02)
+    np.testing.assert_allclose(*(w["net/output/kernel"] for w in (resumed, unbroken)), atol=1e-3)
 
 
 def test_importing_and_running_change_no_jax_setting():
@@ -141,17 +141,15 @@ assert before == (dict(jax.config.values), os.environ.get("XLA_FLAGS"))
 
 
 def test_only_a_few_batches_are_ever_on_the_device():
-    import jax
-
-    x, sizes = np.zeros((4096, 64), np.float32), []
+    x, sizes = np.zeros((4096, 61), np.float32), []
 
     def model(x):
         jax.debug.callback(
-            lambda: sizes.extend(a.size for a in jax.live_arrays() if a.shape[1:] == (64,))
+            lambda: sizes.extend(a.size for a in jax.live_arrays() if a.shape[1:] == (61,))
         )
         return x[:, :2]
 
     jrb.run_attack(
         model, x, np.zeros(len(x), int), jrb.Linf(0.1), jrb.attacks.FGSM(), batch_size=32
     )
-    assert 0 < max(sizes) <= 32 * 64
+    assert 0 < max(sizes) <= 32 * 61

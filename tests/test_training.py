@@ -10,6 +10,7 @@ from toys import uniform
 
 import jaxrobust as jrb
 from jaxrobust.training import Recipe, SaddlePoint, Standard, TrainState, train_step
+from jaxrobust.training.sharded import Trainer
 
 X = uniform(50, 6)
 Y = (X[:, 0] > X[:, 1]).astype(np.int32)
@@ -98,13 +99,15 @@ def test_resumes_from_any_step_to_the_same_weights(tmp_path, monkeypatch, stop_a
     unbroken = jrb.train(custom(), X, Y, ROBUST, **options)
     options |= {"checkpoint": tmp_path / "run", "checkpoint_seconds": 0, "resume": True}
 
-    def dying_step(state, *rest):
-        if state.step == stop_after:
+    step = Trainer.step
+
+    def dying_step(trainer, *batch):
+        if trainer.state.step == stop_after:
             raise KeyboardInterrupt
-        return train_step(state, *rest)
+        return step(trainer, *batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr("jaxrobust.training.loop.train_step", dying_step)
+        patch.setattr(Trainer, "step", dying_step)
         with pytest.raises(KeyboardInterrupt):
             jrb.train(custom(), X, Y, ROBUST, **options)
     resumed = jrb.train(custom(), X, Y, ROBUST, **options)

@@ -13,7 +13,7 @@ from jax import Array
 from jaxrobust import checks, devices
 from jaxrobust.arrays import example_keys
 from jaxrobust.attacks.base import exact_logits
-from jaxrobust.batching import batch_size_for, fill_devices, overlapped
+from jaxrobust.batching import default_batch_size, fill_devices, overlapped
 from jaxrobust.certify.statistics import check_probability
 from jaxrobust.errors import InputError, check_seed
 from jaxrobust.evaluate import placed_model, predict
@@ -79,9 +79,8 @@ class Sampler:
         self.transform, self.seed = checked_transform(transform, self.x), np.uint32(seed)
         devices.check_same(transformation=self.transform, seed=self.seed)
         self.clean = predict(self.model, self.x, batch_size=batch_size)
-        self.blocks_per_batch = fill_devices(
-            max(batch_size_for(self.model, self.x, 2**20, batch_size) // BLOCK, 1)
-        )
+        size = batch_size or default_batch_size(self.model, self.x)
+        self.blocks_per_batch = fill_devices(max(size // BLOCK, 1))
 
     def draw(self, blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each (row, first sample), in order: the same two and the block's logits."""

@@ -14,8 +14,8 @@ from jaxrobust.io.files import check_writable, write_atomically
 from jaxrobust.report import audit_report
 
 _FILES = "audit.json", "examples.npz", "report.html", "progress.safetensors"
-_DO_NOT_AFFECT_RESULTS = "model", "out", "json", "overwrite", "resume", "no_report"
-_DO_NOT_AFFECT_RESULTS += "coordinator", "processes", "process"
+_DO_NOT_AFFECT_RESULTS = {"model", "out", "json", "overwrite", "resume", "no_report"}
+_DO_NOT_AFFECT_RESULTS |= {"coordinator", "processes", "process"}
 GATE_FAILED = 3
 
 

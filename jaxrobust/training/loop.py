@@ -69,6 +69,8 @@ def train(
     """
     if not isinstance(net, nnx.Module):
         raise InputError(f"train takes a Flax NNX module, got {type(net).__name__}")
+    graph, weights = nnx.split(net)
+    net = nnx.merge(graph, devices.unplaced(weights))
     objective = Standard() if objective is None else objective
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
