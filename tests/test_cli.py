@@ -109,12 +109,12 @@ def test_certify(cli, digit_net, digits):
 
 
 def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
-    command = "audit net --eps 0.02 --limit 12 --out a --no-report --json"
+    command = "audit net --eps 0.02 --limit 12 --bfloat16 --out a --no-report --json"
     summary = json.loads(cli(command))
     saved, examples = json.loads(Path("a/audit.json").read_text()), np.load("a/examples.npz")
     assert summary["broken"] == saved["verdicts"].count("broken") == len(examples["index"]) > 0
     assert jrb.accuracy(digit_net, examples["x_adv"], digits[1][examples["index"]]) == 0
-    assert summary["command"] == "jaxrobust audit net --limit 12 --eps 0.02"
+    assert summary["command"] == "jaxrobust audit net --limit 12 --eps 0.02 --bfloat16"
     assert "already exists" in cli(command, status=1)
     assert json.loads(cli(f"{command} --resume")) == summary
     cli(f"{command} --resume --fail-under {summary['certified_accuracy']}")
@@ -154,6 +154,7 @@ def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
         ("attack net --eps -0.1", "eps must be zero or positive"),
         ("attack net --norm l2", "needs --eps"),
         ("attack net --target 10", "0 to 9"),
+        ("attack net --processes 2", "give all of --coordinator"),
         ("attack net --limit -1", "--limit"),
         ("attack net --attack fgsm --steps 3", "--steps does not apply to fgsm"),
         ("attack net --out net", "already exists"),

@@ -121,8 +121,8 @@ def test_when_a_process_dies_the_other_stops_and_the_run_resumes(network, start,
     first, second = pair("--resume")
     (out, log), (silent, _) = finish(first), finish(second)
     assert "epoch 1:" not in log
-    assert "train_accuracy" in out
-    assert "train_accuracy" not in silent
+    assert json.loads(out)["train_accuracy"] > 0.5
+    assert silent == ""
     assert main([*TRAIN.split(), str(tmp_path / "unbroken")]) == 0
     resumed, unbroken = (safetensors.numpy.load_file(tmp_path / n) for n in ("shared", "unbroken"))
     np.testing.assert_allclose(*(w["net/output/kernel"] for w in (resumed, unbroken)), atol=1e-3)

@@ -63,7 +63,8 @@ def audit(
         progress,
     )
     first, *rest = AutoAttack().stages(threat, task.classes, targeted=False)
-    strong = [first, Stage("FMN", FMN()), *rest]
+    # In L1 above all, each new start of APGD still breaks examples that the earlier ones missed.
+    strong = [first._replace(runs=3 * first.runs), Stage("FMN", FMN()), *rest]
     plan = [_CHEAP.name, BOUNDS, *(stage.name for stage in strong for _ in range(stage.runs))]
     state, notes = State(task, logits, plan, checkpoint, resume=resume, overwrite=overwrite), []
     state.stage[achieved(logits, task.y)] = CLEAN

@@ -1,7 +1,6 @@
 """Running one command in several processes, which share its work."""
 
 import contextlib
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -23,10 +22,12 @@ def run_in_cluster(command: Cluster, run: Callable[[Cluster], int]) -> int:
     except (ValueError, RuntimeError) as error:
         print("error: cannot join the others:", str(error).partition("\n")[0], file=sys.stderr)
         return 1
-    with contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout):
-        status = run(command)
+    with open(os.devnull if jax.process_index() else os.dup(1), "w", buffering=1) as results:
+        # Gloo greets its peers on standard output, which would spoil --json.
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(results):
+            status = run(command)
     if status in (1, 130):
         # An orderly exit would wait minutes for processes that are dead, or waiting for this one.
-        sys.stdout.flush()
         os._exit(status)
     return status
