@@ -125,11 +125,7 @@ def _conv_by_patches(x: Array, kernel: Array, padding: Padding, strides: Sizes) 
     views = [x[:, *shift] for shift in itertools.product(*shifts)]
     matrix = lax.collapse(kernel[tuple(slice(used.start, used.stop) for used in taps)], 0, -1)
     # Plain matrices, because XLA copies any other operand that it needs transposed.
-    if x.shape[-1] <= _FEW_CHANNELS:
-        patches = jnp.concatenate([jnp.moveaxis(view, -1, 0) for view in views])
-        y = jnp.einsum("km,kf->mf", lax.collapse(patches, 1), matrix)
-    else:
-        y = lax.collapse(jnp.concatenate(views, axis=-1), 0, -1) @ matrix
+    y = lax.collapse(jnp.concatenate(views, axis=-1), 0, -1) @ matrix
     return y.reshape(len(x), *sizes, kernel.shape[-1])
 
 

@@ -77,10 +77,11 @@ def audit(folder, task, network):
 
 
 def foolbox_jax(folder, task, network):
-    """On stock Flax layers, with the model jitted."""
+    """On stock Flax layers, without our faster gradients, and with the model jitted."""
     import foolbox
 
-    model = model_of(folder, network.replace("cnn", "flax"))
+    ours = model_of(folder, network.replace("cnn", "flax"))
+    model = jrb.Model(ours.apply.apply, ours.params)
     x, y = w.data(folder, network, "test", w.images(network))
     peer = foolbox.JAXModel(jax.jit(lambda x: model(x)), (0, 1), data_format="channels_last")
     attack = foolbox.attacks.LinfPGD(abs_stepsize=w.STEP_SIZE, steps=w.STEPS)
