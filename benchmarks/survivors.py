@@ -10,10 +10,10 @@ from torch_nets import autoattack_survivors, from_checkpoint
 import jaxrobust as jrb
 
 CASES = {
-    "fc-plain": (100, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
-    "fc-robust": (100, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
-    "cnn-plain": (50, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
-    "cnn-robust": (50, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
+    "fc-plain": (400, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
+    "fc-robust": (400, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
+    "cnn-plain": (100, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
+    "cnn-robust": (100, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
 }
 
 for name in sys.argv[2:] or CASES:

@@ -6,6 +6,9 @@ from pyautoattack import AutoAttack
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+# Tiny gradients are otherwise very slow on a CPU. XLA flushes them too.
+torch.set_flush_denormal(True)
+
 
 def to_torch(weights, layout=torch.channels_last):
     """FC, the CNN, Wong and Kolter's network or ResNet-18, told apart by the weights' names."""

@@ -95,15 +95,21 @@ def unplaced(tree: T) -> T:
     return jax.tree.map(copy, tree)
 
 
-def tuned_jit(fn: Callable[..., T], static_argnums: Any) -> Callable[..., T]:
-    """`jax.jit` for an outermost call, with compiler options that affect no other code."""
+def tuned_jit(
+    fn: Callable[..., T], static_argnums: Any, *, compile_quickly: bool = False
+) -> Callable[..., T]:
+    """`jax.jit` for an outermost call, with compiler options that affect no other code.
+
+    They concern jax 0.10 on a CPU. There YNNPACK's convolutions take up to three times as long as
+    Eigen's, and the older fusion emitters compile twice as fast but slow a training step down.
+    """
 
     @cache
     def jitted() -> Callable[..., T]:
-        # jax 0.10 gives a CPU's convolutions to YNNPACK, which is up to three times slower than
-        # Eigen on them.
-        applies = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
-        options = {"xla_cpu_experimental_ynn_fusion_type": ""} if applies else None
+        options: dict[str, Any] = {}
+        if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11):
+            options["xla_cpu_experimental_ynn_fusion_type"] = ""
+            options["xla_cpu_use_fusion_emitters"] = not compile_quickly
         return jax.jit(fn, static_argnums=static_argnums, compiler_options=options)
 
     return lambda *arguments: jitted()(*arguments)
@@ -116,7 +122,7 @@ def split_rows(fn: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     when its own rows are done.
     """
 
-    @partial(tuned_jit, static_argnums=0)
+    @partial(tuned_jit, static_argnums=0, compile_quickly=True)
     def compiled(mesh: Mesh | None, common: Any, rows: Any) -> T:
         if mesh is None:
             return fn(common, rows)

@@ -17,6 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxrobust.jaxprs import cpu_or_stock
+
 Padding = tuple[tuple[int, int], ...]
 Sizes = tuple[int, ...]
 
@@ -29,9 +31,7 @@ _SHORT_PATCH = 32
 def conv(x: Array, kernel: Array, padding: Padding) -> Array:
     """The stride-1 convolution of (N, *space, C) with (*window, C, features)."""
     geometry = {"padding": padding, "strides": (1,) * len(padding)}
-    return lax.platform_dependent(
-        x, kernel, cpu=partial(cpu_conv, **geometry), default=partial(_stock_conv, **geometry)
-    )
+    return cpu_or_stock(partial(cpu_conv, **geometry), partial(_stock_conv, **geometry), x, kernel)
 
 
 def max_pool(x: Array, window: Sizes) -> Array:
@@ -41,9 +41,7 @@ def max_pool(x: Array, window: Sizes) -> Array:
         "padding": ((0, 0),) * len(window),
         "strides": window,
     }
-    return lax.platform_dependent(
-        x, cpu=partial(cpu_pool, **geometry), default=partial(_stock_pool, **geometry)
-    )
+    return cpu_or_stock(partial(cpu_pool, **geometry), partial(_stock_pool, **geometry), x)
 
 
 def _conv_in(layouts: Any, x: Array, kernel: Array, padding: Padding, strides: Sizes) -> Array:
@@ -63,14 +61,15 @@ def _stock_pool(x: Array, window: Sizes, padding: Padding, strides: Sizes) -> Ar
 def cpu_conv(x: Array, kernel: Array, padding: Padding, strides: Sizes) -> Array:
     # XLA swaps a kernel with a smaller image, which makes it some fifty times slower.
     small = math.prod(x.shape[1:-1]) < math.prod(kernel.shape[:-2])
-    return (_conv_by_patches if small else _stock_conv)(x, kernel, padding, strides)
+    short = math.prod(kernel.shape[:-1]) <= _SHORT_PATCH
+    return (_conv_by_patches if small or short else _stock_conv)(x, kernel, padding, strides)
 
 
 @partial(cpu_conv.defjvp, symbolic_zeros=True)
 def _conv_derivative(padding: Padding, strides: Sizes, at: Any, change: Any) -> tuple[Array, Array]:
     (x, kernel), (dx, dkernel) = at, change
     short = math.prod(kernel.shape[:-1]) <= _SHORT_PATCH
-    y = (_conv_by_patches if short else cpu_conv)(x, kernel, padding, strides)
+    y = cpu_conv(x, kernel, padding, strides)
     small = min(math.prod(a.shape[1:-1]) for a in (x, y)) < math.prod(kernel.shape[:-2])
     terms = []
     if not isinstance(dx, SymbolicZero):

@@ -18,6 +18,8 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 
+_EQUAL_BRANCHES = "jaxrobust_fast_layer"
+
 # From a primitive's parameters and its operands' types to a jitted replacement, or None.
 Rule = Callable[[Mapping[str, Any], list[Any]], Callable[..., Any] | None]
 
@@ -33,6 +35,12 @@ class Node:
     params: Mapping[str, Any] = field(default_factory=dict)
     apply: Callable[..., Any] = lambda: None
     """Computes the value from those of `inputs`. Keywords override `params`."""
+
+
+def cpu_or_stock(cpu: Callable[..., Any], stock: Callable[..., Any], *args: Any) -> Any:
+    """Run one of two functions with equal values, by platform. `trace` reads the stock one."""
+    with jax.named_scope(_EQUAL_BRANCHES):
+        return jax.lax.platform_dependent(*args, cpu=cpu, default=stock)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Node:
@@ -133,7 +141,9 @@ def _inline(traced: Any, inputs: list[Node]) -> list[Node]:
         if name in _CALLS:
             results = _inline(params[_CALLS[name]], arguments)
         elif name == "cond" and params.get("branches_platforms"):
-            results = _inline(_branch_for_this_platform(params), arguments[1:])
+            ours = str(equation.source_info.name_stack).endswith(_EQUAL_BRANCHES)
+            branch = params["branches"][-1] if ours else _branch_for_this_platform(params)
+            results = _inline(branch, arguments[1:])
         else:
             results = [
                 Node(name, var.aval, tuple(arguments), params, _applier(equation, index))

@@ -58,7 +58,7 @@ def _conv(settings: Any, x: Array, kernel: Array) -> Array:
         return jnp.transpose(y, np.argsort((outputs[0], *outputs[2:], outputs[1])).tolist())
 
     stock = partial(lax.conv_general_dilated_p.bind, **params)
-    return lax.platform_dependent(x, kernel, cpu=on_cpu, default=stock)
+    return jaxprs.cpu_or_stock(on_cpu, stock, x, kernel)
 
 
 def fast_pool(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Array] | None:
@@ -94,4 +94,4 @@ def _pool(settings: Any, channels: int, x: Array) -> Array:
         return jnp.moveaxis(y, -1, channels)
 
     stock = partial(lax.reduce_window_max_p.bind, **params)
-    return lax.platform_dependent(x, cpu=on_cpu, default=stock)
+    return jaxprs.cpu_or_stock(on_cpu, stock, x)

@@ -8,9 +8,6 @@ import torchattacks
 import workloads as w
 from torch_nets import autoattack_survivors, to_tensors, to_torch
 
-# Tiny gradients are otherwise very slow on a CPU. XLA flushes them too.
-torch.set_flush_denormal(True)
-
 LAYOUTS = {"channels last": torch.channels_last, "channels first": torch.contiguous_format}
 
 

@@ -22,6 +22,8 @@ Method = Literal["ibp", "crown", "alpha-crown"]
 
 # Examples are bounded one after another, so a batch only spreads the cost of a call.
 _BATCH = 4
+# A first round of CROWN tightens only this many neurons a layer, which proves the easy examples.
+_FIRST_NEURONS = 128
 
 
 @dataclass(frozen=True)
@@ -105,17 +107,25 @@ def _margins(common: tuple[Effort, Model, Threat], batch: Batch) -> Array:
         def sound(bounds: crown.Bounds, margins: Array) -> Array:
             return jnp.where(bounds.is_finite() & ~jnp.isnan(margins), margins, -jnp.inf)
 
-        def by_crown(margins: Array) -> Array:
-            bounds = crown.tightened(steps, x, ball, effort.neurons)
+        def by_crown(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            neurons, margins = state
+            bounds = crown.tightened(steps, x, ball, neurons, effort.neurons)
             found = jnp.maximum(margins, sound(bounds, bounds.margins(steps[-1], label, {})))
             if effort.method == "alpha-crown":
-                found = crown.optimise(bounds, steps[-1], label, found, goal, effort.steps)
-            return jnp.maximum(margins, sound(bounds, found))
+                aim = jnp.where(neurons < effort.neurons, -jnp.inf, goal)
+                found = crown.optimise(bounds, steps[-1], label, found, aim, effort.steps)
+            following = jnp.where(neurons < effort.neurons, effort.neurons, 0)
+            return following, jnp.maximum(margins, sound(bounds, found))
 
         intervals = crown.Bounds(all_intervals(steps, x, ball, ALLOWANCE), x, ball)
         margins = sound(intervals, intervals.margins(steps[-1], label, None))
         if effort.method != "ibp":
-            margins = lax.cond(margins.min() > goal, lambda same: same, by_crown, margins)
+            first = min(_FIRST_NEURONS, effort.neurons) if effort.stop_early else effort.neurons
+            _, margins = lax.while_loop(
+                lambda state: (state[0] > 0) & (state[1].min() <= goal),
+                by_crown,
+                (jnp.int32(first), margins),
+            )
         return margins.min()
 
     with jax.default_matmul_precision("highest"):

@@ -105,14 +105,17 @@ def relaxation(gap: Interval, slope: Array | None) -> tuple[Array, Array, Array]
     return jnp.where((lower < 0) & (upper > 0), slope, chord), chord, -chord * lower
 
 
-def tightened(steps: list[Step], x: Array, threat: Threat, most_neurons: int) -> Bounds:
-    """Intervals, with CROWN's bounds at each maximum whose winner they leave open."""
+def tightened(steps: list[Step], x: Array, threat: Threat, neurons: Array, most: int) -> Bounds:
+    """Intervals, with CROWN's bounds at each maximum whose winner they leave open.
+
+    Each layer's loosest `neurons` are tightened. That number may be traced, up to `most`.
+    """
     bounds = Bounds({steps[0]: input_interval(x, threat, ALLOWANCE)}, x, threat)
     gaps = {step.inputs[0] for step in steps if isinstance(step, Maximum)}
     for step in steps[1:]:
         bounds.known[step] = step_interval(step, bounds.known, ALLOWANCE)
         if step in gaps and not _interval_is_exact(step, threat):
-            bounds.known[step] = _tighten(bounds, step, most_neurons)
+            bounds.known[step] = _tighten(bounds, step, neurons, most)
     return bounds
 
 
@@ -123,16 +126,16 @@ def _interval_is_exact(step: Step, threat: Threat) -> bool:
     return not mixing or (one_layer and threat.order == math.inf)
 
 
-def _tighten(bounds: Bounds, step: Step, most_neurons: int) -> Interval:
+def _tighten(bounds: Bounds, step: Step, wanted: Array, most: int) -> Interval:
     """The end nearer zero goes first: that often settles the sign, and the other is not needed."""
     interval = bounds.known[step]
     # Lower bounds on each neuron, and on its negation.
     floors = jnp.stack([interval.lower.ravel(), -interval.upper.ravel()])
     nearer, size = floors.argmax(axis=0), floors.shape[1]
-    loosest = lax.top_k(-floors.max(axis=0), min(most_neurons, size))[1]
+    loosest = lax.top_k(-floors.max(axis=0), min(most, size))[1]
 
     def sweep(turn: Array, floors: Array) -> Array:
-        is_open = floors.max(axis=0)[loosest] < 0
+        is_open = (floors.max(axis=0)[loosest] < 0) & (jnp.arange(len(loosest)) < wanted)
         queue = loosest[jnp.nonzero(is_open, size=len(loosest))[0]]
 
         def chunk(index: Array, floors: Array) -> Array:
