@@ -17,10 +17,12 @@ CASES = {
 }
 
 for name in sys.argv[2:] or CASES:
-    path, (count, *threats) = f"{sys.argv[1]}/{name}-0.safetensors", CASES[name]
+    path, (usual, *threats) = f"{sys.argv[1]}/{name}-0.safetensors", CASES[name]
     net = jrb.load_net(path)
-    x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
     for threat in threats:
+        # Few images survive this case, so it can afford more of them.
+        count = 300 if (name, threat.order) == ("cnn-plain", 1) else usual
+        x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
         peer = autoattack_survivors(
             from_checkpoint(path), x, y, type(threat).__name__, float(threat.eps)
         )

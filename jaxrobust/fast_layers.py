@@ -8,6 +8,7 @@ Other platforms keep their native kernels.
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -57,41 +58,44 @@ def _stock_pool(x: Array, window: Sizes, padding: Padding, strides: Sizes) -> Ar
     return lax.reduce_window(x, -np.inf, lax.max, (1, *window, 1), (1, *strides, 1), edges)
 
 
+def _is_smaller(image: Sequence[int], kernel: Array) -> bool:
+    """XLA swaps a kernel with a smaller image, which makes it some fifty times slower."""
+    return math.prod(image) < math.prod(kernel.shape[:-2])
+
+
+def _suits_patches(x: Array, kernel: Array) -> bool:
+    return _is_smaller(x.shape[1:-1], kernel) or math.prod(kernel.shape[:-1]) <= _SHORT_PATCH
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def cpu_conv(x: Array, kernel: Array, padding: Padding, strides: Sizes) -> Array:
-    # XLA swaps a kernel with a smaller image, which makes it some fifty times slower.
-    small = math.prod(x.shape[1:-1]) < math.prod(kernel.shape[:-2])
-    short = math.prod(kernel.shape[:-1]) <= _SHORT_PATCH
-    return (_conv_by_patches if small or short else _stock_conv)(x, kernel, padding, strides)
+    form = _conv_by_patches if _suits_patches(x, kernel) else _stock_conv
+    return form(x, kernel, padding, strides)
 
 
 @partial(cpu_conv.defjvp, symbolic_zeros=True)
 def _conv_derivative(padding: Padding, strides: Sizes, at: Any, change: Any) -> tuple[Array, Array]:
-    (x, kernel), (dx, dkernel) = at, change
-    short = math.prod(kernel.shape[:-1]) <= _SHORT_PATCH
-    y = cpu_conv(x, kernel, padding, strides)
-    small = min(math.prod(a.shape[1:-1]) for a in (x, y)) < math.prod(kernel.shape[:-2])
-    terms = []
+    (x, kernel), (dx, dkernel), terms = at, change, []
     if not isinstance(dx, SymbolicZero):
-        terms.append(
-            (_conv_by_patches if small else _conv_for_input_gradient)(dx, kernel, padding, strides)
-        )
+        form = _conv_by_patches if _is_smaller(x.shape[1:-1], kernel) else _conv_for_input_gradient
+        terms.append(form(dx, kernel, padding, strides))
     if not isinstance(dkernel, SymbolicZero):
-        form = _conv_by_patches if short or small else _conv_for_kernel_gradient
+        form = _conv_by_patches if _suits_patches(x, kernel) else _conv_for_kernel_gradient
         terms.append(form(x, dkernel, padding, strides))
-    return y, reduce(jnp.add, terms)
+    return cpu_conv(x, kernel, padding, strides), reduce(jnp.add, terms)
 
 
 def _conv_for_input_gradient(x: Array, kernel: Array, padding: Padding, strides: Sizes) -> Array:
     """Folding each stride's cell into channels leaves no zeros between a gradient's entries."""
+    sizes = _output_sizes(x, kernel.shape[:-2], padding, strides)
     if max(strides) > 1:
         window, valid = kernel.shape[:-2], ((0, 0),) * len(strides)
         spans = [-(-width // step) for width, step in zip(window, strides, strict=True)]
-        cells = np.add(_output_sizes(x, window, padding, strides), spans) - 1
+        cells = np.add(sizes, spans) - 1
         x = _fold(x, padding, cells.tolist(), strides)
         kernel = jnp.moveaxis(_fold(jnp.moveaxis(kernel, -1, 0), valid, spans, strides), 0, -1)
         padding, strides = valid, (1,) * len(strides)
-    if x.shape[-1] <= _FEW_CHANNELS:
+    if x.shape[-1] <= _FEW_CHANNELS or _is_smaller(sizes, kernel):
         return _conv_by_patches(x, kernel, padding, strides)
     if x.shape[-1] < _NARROW:
         # With the last axis's taps as channels too, the gradient's product is wide enough.

@@ -31,9 +31,8 @@ def with_bfloat16_gradients(model: Model) -> Model:
 def _rounded(
     primitive: Any, result: Any, params: Mapping[str, Any], types: list[Any]
 ) -> Callable[..., Array] | None:
-    if {jnp.dtype(params["preferred_element_type"] or jnp.float32), *(t.dtype for t in types)} != {
-        jnp.dtype(jnp.float32)
-    }:
+    asked = params["preferred_element_type"]
+    if asked not in (None, jnp.float32) or any(operand.dtype != jnp.float32 for operand in types):
         return None
     params = {**params, "precision": None, "preferred_element_type": jnp.dtype(result)}
     return jax.jit(

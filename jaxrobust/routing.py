@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxrobust import fast_layers, jaxprs
 from jaxrobust.arrays import is_traced
 
-# Each position along a window is one more operation to compile.
-_WIDEST_POOL = 8
+# Each position in a window is one more operation to compile.
+_MOST_TAPS, _WIDEST_POOL = 49, 8
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,12 @@ def routed(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def fast_conv(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Array] | None:
+    window = np.array([types[1].shape[axis] for axis in params["dimension_numbers"][1][2:]])
     covered = (
-        {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+        1 <= len(window) <= 3
+        and np.prod(np.ceil(window / params["window_strides"])) <= _MOST_TAPS
+        and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["feature_group_count"] == params["batch_group_count"] == 1
-        and len(params["padding"]) <= 3
         and np.min(params["padding"]) >= 0
         and params["preferred_element_type"] in (None, np.float32)
         and all(operand.dtype == np.float32 and operand.size for operand in types)

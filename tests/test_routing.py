@@ -44,6 +44,7 @@ def gradient_code(model, x, platform="cpu"):
         (LAST, (7, 8, 7), (3, 3, 7, 2), (2, 2), {}),
         (FIRST, (6, 9, 8), (2, 6, 3, 2), (1, 1), {}),
         (FIRST, (3, 17, 16), (2, 3, 7, 7), (2, 2), {}),
+        (FIRST, (3, 16, 24), (2, 3, 8, 8), (8, 8), {}),
         (LINE, (2, 12), (3, 2, 1), (2,), {}),
         (LINE, (6, 12), (3, 6, 7), (1,), {}),
         (("NDHWC", "DHWIO", "NCDHW"), (5, 6, 7, 5), (2, 2, 2, 5, 2), (1, 1, 2), {}),
@@ -102,6 +103,16 @@ def test_pools_even_with_ties(window, strides, padding, fast):
     model = jrb.as_model(net, 1.0)
     assert ("select_and_scatter" not in gradient_code(model, x)) == fast
     assert "select_and_scatter" in gradient_code(model, x, "cuda")
+
+
+@pytest.mark.parametrize(("width", "stride"), [(16, 16), (25, 1)])
+def test_a_large_kernel_does_not_make_a_large_program(width, stride):
+    def net(kernel, x):
+        y = lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=LAST)
+        return y.reshape(len(x), -1)
+
+    code = gradient_code(jrb.as_model(net, uniform(width, width, 3, 2)), uniform(1, 32, 32, 3))
+    assert code.count("stablehlo.") < 100
 
 
 def test_a_users_own_derivative_is_kept():
