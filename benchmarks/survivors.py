@@ -12,17 +12,15 @@ import jaxrobust as jrb
 CASES = {
     "fc-plain": (400, jrb.Linf(0.05), jrb.L2(0.8), jrb.L1(5)),
     "fc-robust": (400, jrb.Linf(0.17), jrb.L2(1.8), jrb.L1(8)),
-    "cnn-plain": (100, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
-    "cnn-robust": (100, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
+    "cnn-plain": (300, jrb.Linf(0.11), jrb.L2(1.4), jrb.L1(8)),
+    "cnn-robust": (300, jrb.Linf(0.22), jrb.L2(2.1), jrb.L1(12)),
 }
 
 for name in sys.argv[2:] or CASES:
-    path, (usual, *threats) = f"{sys.argv[1]}/{name}-0.safetensors", CASES[name]
+    path, (count, *threats) = f"{sys.argv[1]}/{name}-0.safetensors", CASES[name]
     net = jrb.load_net(path)
+    x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
     for threat in threats:
-        # Few images survive this case, so it can afford more of them.
-        count = 300 if (name, threat.order) == ("cnn-plain", 1) else usual
-        x, y = (part[:count] for part in jrb.load_data("mnist-sample"))
         peer = autoattack_survivors(
             from_checkpoint(path), x, y, type(threat).__name__, float(threat.eps)
         )

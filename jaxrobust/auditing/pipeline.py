@@ -25,7 +25,7 @@ from jaxrobust.rewrites import with_straight_through
 from jaxrobust.threats import Threat
 
 _CHEAP = Stage("PGD", PGD(10))
-_PILOT = 8
+_PILOT, _MORE_STARTS = 8, 10
 _ROWS_BETWEEN_SAVES = 512
 
 
@@ -63,8 +63,8 @@ def audit(
         progress,
     )
     first, *rest = AutoAttack().stages(threat, task.classes, targeted=False)
-    # In L1 above all, each new start of APGD still breaks examples that the earlier ones missed.
-    strong = [first._replace(runs=3 * first.runs), Stage("FMN", FMN()), *rest]
+    # New starts of APGD go on breaking examples that AutoAttack as a whole misses.
+    strong = [first._replace(runs=first.runs + _MORE_STARTS), Stage("FMN", FMN()), *rest]
     plan = [_CHEAP.name, BOUNDS, *(stage.name for stage in strong for _ in range(stage.runs))]
     state, notes = State(task, logits, plan, checkpoint, resume=resume, overwrite=overwrite), []
     state.stage[achieved(logits, task.y)] = CLEAN
