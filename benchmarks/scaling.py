@@ -19,9 +19,6 @@ JOBS = {
         NET, x, y, jrb.training.SaddlePoint(THREAT), epochs=2
     ),
     "audit": lambda x, y: jrb.audit(NET, x, y, THREAT),
-    "monte_carlo": lambda x, y: jrb.certify.monte_carlo(
-        NET, x, jrb.transforms.Brightness(0.1), 32, 0.1
-    ),
 }
 SIZES = 10_000, 100_000
 
