@@ -39,7 +39,9 @@ def default_batch_size(model: Model, x: np.ndarray, *, large: bool = False) -> i
     values, most = _ACCELERATOR_VALUES, 512
     if jax.default_backend() == "cpu":
         values, most = _CPU_VALUES, 256 if large else 64
-    fitting = values // _widest(model, jax.ShapeDtypeStruct((1, *x.shape[1:]), np.float32)).size
+    # Two rows, because a model that ends in `squeeze()` fails on one.
+    pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
+    fitting = 2 * values // _widest(model, pair).size
     return min(1 << max(fitting.bit_length() - 1, 3), most) * devices.local_count()
 
 

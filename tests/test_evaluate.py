@@ -28,6 +28,10 @@ def test_accuracy_and_predict():
     np.testing.assert_allclose(jrb.predict(MODEL, X, batch_size=2), MODEL(X), atol=1e-6)
 
 
+def test_a_model_that_squeezes_its_logits():
+    np.testing.assert_array_equal(jrb.predict(lambda x: x[:, None].squeeze(), X), X)
+
+
 def test_progress_bar(capsys):
     run(progress=True)
     assert "PGD" in capsys.readouterr().err
