@@ -13,7 +13,9 @@ from .auditing import Audit as Audit
 from .auditing import audit as audit
 from .blackbox import model_mimic as model_mimic
 from .errors import InputError as InputError
+from .errors import Interrupted as Interrupted
 from .errors import JaxRobustError as JaxRobustError
+from .errors import NoGradient as NoGradient
 from .errors import ProcessLost as ProcessLost
 from .errors import TrainingDiverged as TrainingDiverged
 from .errors import UnsupportedOperation as UnsupportedOperation

@@ -16,6 +16,10 @@ def per_row(values: Array, like: Array) -> Array:
     return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
 
 
+def broadcasts(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False))
+
+
 def where_rows(mask: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(per_row(mask, a), a, b), chosen, otherwise)
 
@@ -32,6 +36,11 @@ def evenly_spaced(count: int, wanted: int) -> np.ndarray:
 
 def flat_rows(x: Array) -> Array:
     return jax.lax.collapse(x, 1)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """On a CPU this is several times faster than a sum of products."""
+    return a.ravel() @ b.ravel()
 
 
 def example_keys(key: Array, indices: Array) -> Array:

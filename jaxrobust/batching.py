@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxrobust import devices, jaxprs
+from jaxrobust import devices, tracing
 from jaxrobust.arrays import take_rows
 from jaxrobust.errors import check_count
 from jaxrobust.model import Model
@@ -39,15 +39,15 @@ def default_batch_size(model: Model, x: np.ndarray, *, large: bool = False) -> i
     values, most = _ACCELERATOR_VALUES, 512
     if jax.default_backend() == "cpu":
         values, most = _CPU_VALUES, 256 if large else 64
-    # Two rows, because a model that ends in `squeeze()` fails on one.
+    # Two rows, because some models fail on one.
     pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
     fitting = 2 * values // _widest(model, pair).size
     return min(1 << max(fitting.bit_length() - 1, 3), most) * devices.local_count()
 
 
 def _widest_value(model: Model, x: jax.Array) -> jax.Array:
-    nodes = jaxprs.moving(jaxprs.trace(model, x))
-    return jax.numpy.zeros(max([x.size, *(node.type.size for node in nodes)]))
+    nodes = tracing.in_order(tracing.trace(model.apply, model.params, x).outputs)
+    return jax.numpy.zeros(max([x.size, *(node.type.size for node in nodes if node.moving)]))
 
 
 _widest = jax.jit(_widest_value).eval_shape
@@ -65,32 +65,42 @@ def fill_devices(size: int) -> int:
     return size + -size % devices.local_count()
 
 
-def map_batches(
+def each_batch(
     fn: Callable[[Any], Any], rows: Any, size: int, label: str, progress: bool | None
-) -> Any:
-    """Apply `fn` to `rows`, a pytree of host arrays, and gather its per-row results on the host.
+) -> Iterator[tuple[slice, Any]]:
+    """Apply `fn` to `rows`, a pytree of host arrays; yield each batch's place and per-row results.
 
     A short last batch repeats its last row, so it compiles nothing new and holds only real inputs.
     """
     count, size = len(jax.tree.leaves(rows)[0]), fill_devices(size)
 
-    def allocate(batch: Any) -> Any:
-        return jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
-
     def run(start: int) -> Any:
         return fn(take_rows(rows, np.minimum(np.arange(start, start + size), count - 1)))
 
-    if count == 0:
-        batch = jax.tree.map(lambda a: np.zeros((size, *a.shape[1:]), a.dtype), rows)
-        return allocate(fn(batch))
-    results, starts = None, range(0, count, size)
+    starts = range(0, count, size)
     with progress_bar(count, label, progress) as bar:
         for start, batch in zip(starts, overlapped(run, starts), strict=True):
             real = min(size, count - start)
-            results = allocate(batch) if results is None else results
-            for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
-                whole[start : start + real] = part[:real]
+            yield slice(start, start + real), take_rows(batch, slice(real))
             bar.update(real)
+
+
+def map_batches(
+    fn: Callable[[Any], Any], rows: Any, size: int, label: str, progress: bool | None
+) -> Any:
+    """The results of `each_batch`, gathered on the host."""
+    count, results = len(jax.tree.leaves(rows)[0]), None
+
+    def allocate(batch: Any) -> Any:
+        return jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
+
+    if count == 0:
+        size = fill_devices(size)
+        return allocate(fn(jax.tree.map(lambda a: np.zeros((size, *a.shape[1:]), a.dtype), rows)))
+    for place, batch in each_batch(fn, rows, size, label, progress):
+        results = allocate(batch) if results is None else results
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
+            whole[place] = part
     return results
 
 
@@ -109,12 +119,7 @@ def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
 
 def _ahead(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """Like `map`, with a bounded number of calls under way at once."""
-    device = devices.chosen_device()
-
-    def run(item: Any) -> Any:
-        with jax.default_device(device):
-            return jax.device_get(fn(item))
-
+    run = devices.with_callers_settings(lambda item: jax.device_get(fn(item)))
     waiting: deque[Future[Any]] = deque()
     pool = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
     try:
@@ -125,4 +130,5 @@ def _ahead(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # A compiled call cannot be stopped, and Ctrl-C should not wait for it.
+        pool.shutdown(wait=False, cancel_futures=True)

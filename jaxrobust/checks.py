@@ -1,5 +1,6 @@
 """Checks on data and models that would otherwise give a misleading result."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,16 +9,14 @@ import numpy as np
 from flax.errors import TraceContextError
 from jax import Array
 
-from jaxrobust import jaxprs
-from jaxrobust.errors import InputError
+from jaxrobust import heads, tracing
+from jaxrobust.arrays import is_traced
+from jaxrobust.errors import InputError, first_line
 from jaxrobust.model import Model
 from jaxrobust.threats import Threat
 
-_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "slice", "transpose"}
-_PROBABILITIES = (
-    "the model returns probabilities, which hide gradients and would make it look robust: "
-    "return the logits from before the final softmax or sigmoid"
-)
+# Undoing a normalisation leaves values a few roundings outside their range.
+_ROUNDING = 2.0**-20
 
 
 def check_inputs(x: Any, threat: Threat | None = None, name: str = "x") -> np.ndarray:
@@ -31,30 +30,58 @@ def check_inputs(x: Any, threat: Threat | None = None, name: str = "x") -> np.nd
         check_threat(threat, x.shape)
     if len(x) == 0:
         return x
-    lowest, highest = x.min(axis=0), x.max(axis=0)
-    if not (np.isfinite(lowest).all() and np.isfinite(highest).all()):
+    lowest, highest = x.min(), x.max()
+    if not (np.isfinite(lowest) and np.isfinite(highest)):
         first = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))[0]
         raise InputError(f"{name} is not finite: example {first} has NaN or infinity")
-    if threat is not None and ((lowest < threat.lower).any() or (highest > threat.upper).any()):
+    if threat is None or (lowest >= threat.lower.max() and highest <= threat.upper.min()):
+        return x
+    if not is_in_box(x, threat).all():
         box = f"[{threat.lower!s}, {threat.upper!s}]"
         if threat.lower.ndim or threat.upper.ndim:
             box = "set per feature"
         raise InputError(
-            f"{name} ranges over [{lowest.min()!s}, {highest.max()!s}], outside the bounds {box}: "
+            f"{name} ranges over [{lowest!s}, {highest!s}], outside the bounds {box}: "
             "rescale the data, or pass bounds=(lower, upper)"
         )
-    return x
+    return np.clip(x, *threat.bounds)
+
+
+def is_in_box(x: Any, threat: Threat) -> Any:
+    """For each value, to within rounding; in NumPy or JAX."""
+    xp = jnp if is_traced((x, threat)) else np
+    size = xp.maximum(*(xp.where(xp.isfinite(b), abs(b), 0) for b in threat.bounds))
+    slack = _ROUNDING * xp.where(size > 0, size, 1)
+    return (x >= threat.lower - slack) & (x <= threat.upper + slack)
 
 
 def check_threat(threat: Threat, shape: tuple[int, ...]) -> None:
     if not isinstance(threat, Threat):
         raise InputError(f"expected a threat such as jaxrobust.Linf(0.1), got {threat!r}")
-    if threat.eps.shape not in ((), shape[:1]):
-        raise InputError(f"eps has {len(threat.eps)} values for {shape[0]} examples")
     for bound in threat.bounds:
-        sizes = zip(bound.shape[::-1], (1, *shape[1:])[::-1], strict=False)
-        if bound.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise InputError(f"bounds of shape {bound.shape} do not fit examples of {shape[1:]}")
+        if not _broadcasts_to(bound.shape, shape):
+            raise InputError(f"bounds of shape {bound.shape} do not fit inputs of shape {shape}")
+    eps, is_known = threat.eps, not is_traced(threat.eps)
+    by_example = 0 < eps.ndim < len(shape) and eps.shape == (shape[0], *[1] * (eps.ndim - 1))
+    broadcasts = _broadcasts_to(eps.shape, shape)
+    if not by_example and not broadcasts:
+        found = f"{len(eps)} values for {shape[0]} examples" if eps.ndim == 1 else eps.shape
+        raise InputError(f"eps does not fit inputs of shape {shape}: it has {found}")
+    if by_example and broadcasts and eps.size > 1 and not (is_known and eps.min() == eps.max()):
+        by_feature = (1,) * (len(shape) - eps.ndim) + eps.shape
+        raise InputError(
+            f"eps of shape {eps.shape} is ambiguous for inputs of shape {shape}: give it shape "
+            f"{(shape[0], *[1] * (len(shape) - 1))} for examples, or {by_feature} for features"
+        )
+    if is_known and (eps := threat.aligned(shape).eps).ndim > 1:
+        rows = eps.reshape(len(eps), math.prod(eps.shape[1:]))
+        if (np.isinf(rows).any(axis=1) & (np.isfinite(rows) & (rows > 0)).any(axis=1)).any():
+            raise InputError("an eps that is infinite for some features must be 0 for the others")
+
+
+def _broadcasts_to(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    sizes = zip(given[::-1], shape[::-1], strict=False)
+    return len(given) <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
 
 
 def check_finite_eps(threat: Threat, user: str) -> None:
@@ -84,6 +111,18 @@ def check_labels(y: Any, count: int, classes: int | None = None, name: str = "y"
     return y.astype(np.int32)
 
 
+def check_logits(y: Any, count: int, classes: int) -> np.ndarray:
+    """A teacher's logits, for objectives that take those in place of labels."""
+    y = _numeric("y", y).astype(np.float32)
+    if y.shape != (count, classes):
+        raise InputError(
+            f"y must be the teacher's logits, of shape {count, classes}, got {y.shape}"
+        )
+    if not (y < np.inf).all():
+        raise InputError("the teacher's logits hold NaN or infinity")
+    return y
+
+
 def check_target(target: Any, count: int, classes: int | None) -> np.ndarray | None:
     """Like `check_labels`, but also takes None or one class for every example."""
     if target is None:
@@ -96,7 +135,7 @@ def check_model(model: Model, x: np.ndarray) -> int:
     """Refuse a model that is not a fixed map from each example to logits; return its classes."""
     first, last = (x[0], x[-1]) if len(x) else np.zeros((2, *x.shape[1:]), np.float32)
     try:
-        logits = np.asarray(_probe(model, first, last))
+        logits = np.asarray(jax.block_until_ready(_probe(model, first, last)))
     except InputError:
         raise
     except TraceContextError as error:
@@ -104,10 +143,10 @@ def check_model(model: Model, x: np.ndarray) -> int:
             "the model changes a module's state when called: pass the module itself to as_model"
         ) from error
     except jax.errors.JAXTypeError as error:
-        raise InputError(f"the model is not a JAX function: {_first_line(error)}") from error
+        raise InputError(f"the model is not a JAX function: {first_line(error)}") from error
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"the model fails on examples of shape {x.shape[1:]}: {_first_line(error)}"
+            f"the model fails on examples of shape {x.shape[1:]}: {first_line(error)}"
         ) from error
     if len(x) == 0:
         return logits.shape[-1]
@@ -118,38 +157,36 @@ def check_model(model: Model, x: np.ndarray) -> int:
             "the model's output for an example varies between calls or with the rest of the batch: "
             "turn off noise, dropout and batch statistics"
         )
-    # Catches what the shape of the computation does not show, such as a mean of softmaxes.
-    if (logits >= 0).all() and np.allclose(logits.sum(axis=-1), 1, atol=1e-4):
-        used = jaxprs.operations(jaxprs.trace(Model.__call__, model, x[:1]))
-        if used & {"exp", "logistic", "argmax"}:
-            raise InputError(_PROBABILITIES)
+    _check_head(model, np.stack([first, last]), logits)
     return logits.shape[-1]
 
 
-def refuse_final_softmax(model: Model, x: Array) -> None:
-    """Needs no values, so it also guards attacks that are called under jit."""
-    output = _skip_reshapes(jaxprs.trace(model.apply, model.params, x))
-    if output.operation == "logistic":
-        raise InputError(_PROBABILITIES)
-    if output.operation == "div":
-        divisor = _skip_reshapes(output.inputs[1])
-        terms = divisor.inputs if divisor.operation in ("reduce_sum", "add") else ()
-        if any(_skip_reshapes(term).operation == "exp" for term in terms):
-            raise InputError(_PROBABILITIES)
+def _check_head(model: Model, x: np.ndarray, logits: np.ndarray) -> None:
+    """Catches probabilities that only the values, of the outputs or of the weights, give away."""
+    sums_to_one = (logits >= 0).all() and np.allclose(logits.sum(axis=-1), 1, atol=1e-4)
+    if not sums_to_one and not (logits.shape[-1] == 2 and (logits[..., 0] == 0).all()):
+        return
+    head = heads.read_head(model.apply, model.params, x)
+    used = {node.operation for node in tracing.in_order(head.node_at(head.for_callers))}
+    if sums_to_one and used & {"exp", "logistic", "argmax"}:
+        raise InputError(
+            "the model returns probabilities with no one set of logits beneath them, which hide "
+            "gradients: for an ensemble, return the logsumexp of its members' log_softmax"
+        )
+    with_weights = heads.read_head(lambda _, x: model.apply(model.params, x), None, x)
+    if with_weights.threshold != head.threshold:
+        raise InputError(
+            "the model's weights make its one output a probability, though its operations do not: "
+            "return a logit, or two columns"
+        )
 
 
 @jax.jit
 def _probe(model: Model, a: Array, b: Array) -> Array:
     """Logits of two examples, each from three positions in two different batches."""
-    one, other = model(jnp.stack([a, a, b])), model(jnp.stack([b, b, a]))
-    refuse_final_softmax(model, jnp.stack([a, a, b]))
+    with jax.default_matmul_precision("highest"):
+        one, other = model(jnp.stack([a, a, b])), model(jnp.stack([b, b, a]))
     return jnp.stack([one.at[2].set(other[2]), other.at[2].set(one[2])])
-
-
-def _skip_reshapes(node: jaxprs.Node) -> jaxprs.Node:
-    while node.operation in _RESHAPES:
-        node = node.inputs[0]
-    return node
 
 
 def _numeric(name: str, values: Any) -> np.ndarray:
@@ -160,7 +197,3 @@ def _numeric(name: str, values: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise InputError(f"{name} must hold real numbers, got {array.dtype}")
     return array
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -5,7 +5,7 @@ Inside `jax.default_device(...)` work stays on that device, and the process acts
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
@@ -24,6 +24,24 @@ ROWS, WHOLE = PartitionSpec("rows"), PartitionSpec()
 
 def chosen_device() -> Any:
     return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
+def with_callers_settings(fn: Callable[..., T]) -> Callable[..., T]:
+    """For another thread. What `jax.default_device` and its like set holds in one thread only."""
+    options = [option for option in vars(jax).values() if type(option) is type(jax.default_device)]
+    wanted = [option.value for option in options]
+    without_jit = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+    def run(*arguments: Any) -> T:
+        with ExitStack() as stack:
+            for option, value in zip(options, wanted, strict=True):
+                if option.value != value:
+                    stack.enter_context(option(value))
+            if without_jit:
+                stack.enter_context(jax.disable_jit())
+            return fn(*arguments)
+
+    return run
 
 
 def process_count() -> int:

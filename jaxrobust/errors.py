@@ -1,7 +1,10 @@
 """The errors that jaxrobust raises on purpose, and checks on scalar settings."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import Any
 
 
 class JaxRobustError(Exception):
@@ -19,12 +22,46 @@ class UnsupportedOperation(InputError):
         super().__init__(f"bound propagation does not support the model's operation '{operation}'")
 
 
+class NoGradient(InputError):
+    """A gradient attack would say nothing of this model, since no gradient reaches its input."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"no gradient reaches the input {where}, so a gradient attack would make the model "
+            "look robust: use audit, attacks.Square or model_mimic, or give the step that blocks "
+            "it a jax.custom_jvp"
+        )
+
+
+class Interrupted(KeyboardInterrupt):
+    """The user stopped the work. `partial` holds what was already paid for."""
+
+    partial: Any
+    finished: Any = None
+    """If some rows of `partial` are final and the others say little: a mask of the former."""
+
+
+@contextmanager
+def keeping(results: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
+    """On Ctrl-C raise `Interrupted`, with the `partial` and `finished` that `results` gives."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        stop = Interrupted("interrupted: the results so far are in this error's .partial")
+        stop.partial, stop.finished = results()
+        raise stop from error
+
+
 class TrainingDiverged(JaxRobustError):
     """The loss or the weights stopped being finite."""
 
 
 class ProcessLost(JaxRobustError):
     """Another process of a distributed run stopped answering."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

@@ -1,18 +1,21 @@
 """Run a model or an attack over a whole data set, with every input checked."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxrobust import checks, devices, precision
 from jaxrobust.arrays import example_keys
-from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack
+from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
 from jaxrobust.attacks.base import achieved, exact_logits, solve
-from jaxrobust.batching import batch_size_for, map_batches
-from jaxrobust.errors import InputError, check_seed
+from jaxrobust.batching import batch_size_for, each_batch, map_batches
+from jaxrobust.errors import InputError, check_seed, keeping
 from jaxrobust.model import Model, as_model
+from jaxrobust.searchable import searchable
 from jaxrobust.threats import Threat
 
 _SMALL_BATCH = 16
@@ -25,7 +28,7 @@ class Batch(NamedTuple):
     x: Any
     y: Any
     target: Any
-    eps: Any
+    threat: Threat
 
 
 @dataclass(frozen=True)
@@ -57,30 +60,28 @@ class Task:
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))
 
-    @property
-    def box(self) -> Threat:
-        """The threat without its eps, which travels with each batch."""
-        return self.threat.with_eps(0)
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        """Of inputs like the task's."""
+        size = batch_size_for(self.model, self.x, len(self.x), None)
+        return map_batches(lambda batch: _logits(self.model, batch), x, size, "", False)
 
     def batch(self, rows: np.ndarray) -> Batch:
         target = None if self.target is None else self.target[rows]
-        eps = np.broadcast_to(self.threat.eps, len(self.x))[rows]
-        return Batch(rows.astype(np.int32), self.x[rows], self.y[rows], target, eps)
+        threat = self.threat.take(rows, self.x.shape)
+        return Batch(rows.astype(np.int32), self.x[rows], self.y[rows], target, threat)
 
     def attack(
         self, stage: Stage, run: int, rows: np.ndarray, size: int, progress: bool | None
-    ) -> AttackResult:
-        """One run on some rows, in batches of exactly `size`. Keys follow the rows' indices."""
-        common = stage.attack, self.model, self.box, np.uint32(self.seed), run
-        if not len(rows):
-            return AttackResult(self.x[:0], *(np.zeros(0, kind) for kind in (bool, "f4", "i4")))
-        return map_batches(
-            lambda part: _solve_batch(common, self.batch(part)),
-            rows,
-            size,
-            stage.name,
-            progress,
+    ) -> Iterator[tuple[np.ndarray, AttackResult, np.ndarray]]:
+        """One run on some rows, in batches of exactly `size`. Keys follow the rows' indices.
+
+        Yields each batch's rows, its results, and which survived at a point with no gradient.
+        """
+        common = stage.attack, self.model, np.uint32(self.seed), run
+        batches = each_batch(
+            lambda part: _solve_batch(common, self.batch(part)), rows, size, stage.name, progress
         )
+        return ((rows[place], found, flat) for place, (found, flat) in batches)
 
     def stage_batch_size(self, batch_size: int | None, survivors: int) -> int:
         """One size for all of a stage's runs. By default, few survivors get small batches."""
@@ -107,6 +108,10 @@ def run_attack(
 
     `target` is one class, or one per example; without it the attack is untargeted. `bfloat16`
     applies to gradients only: logits, and so verdicts, stay float32.
+
+    Raises:
+        NoGradient: If the attack needs gradients, and they do not reach the input.
+        Interrupted: On Ctrl-C, with the results so far.
     """
     attack = PGD() if attack is None else attack
     if not isinstance(attack, Attack):
@@ -117,25 +122,41 @@ def run_attack(
     stages = [Stage(type(attack).__name__, attack)]
     if isinstance(attack, StagedAttack):
         stages = attack.stages(threat, task.classes, targeted=targeted)
-    rows, result = np.arange(len(task.x)), None
-    for stage in stages:
-        size = batch_size_for(task.model, task.x, len(rows), batch_size)
-        size = size if result is None else task.stage_batch_size(batch_size, len(rows))
-        for run in range(stage.runs):
-            found = task.attack(stage, run, rows, size, progress)
-            if result is None:
-                result = found
-            else:
-                result.x_adv[rows], result.distance[rows] = found.x_adv, found.distance
-                result.success[rows] = found.success
-                result.queries[rows] += found.queries
-            rows = rows[~found.success]
-    assert result is not None
+    count = len(task.x)
+    size = batch_size_for(task.model, task.x, count, batch_size)
+    if attack.needs_gradients:
+        shape = size // devices.local_count() or 1, *task.x.shape[1:]
+        masking.refuse_disconnected(searchable(task.model), jax.ShapeDtypeStruct(shape, "float32"))
+    result = AttackResult(
+        task.x.copy(), np.zeros(count, bool), np.full(count, np.inf, "f4"), np.zeros(count, "i4")
+    )
+    runs, flat = np.zeros(count, int), np.zeros(count, bool)
+    every_run = sum(stage.runs for stage in stages)
+    with keeping(lambda: (result, result.success | (runs == every_run))):
+        for stage in stages:
+            if stage is not stages[0]:
+                size = task.stage_batch_size(batch_size, int((~result.success).sum()))
+            for run in range(stage.runs):
+                survivors = np.flatnonzero(~result.success)
+                for rows, found, at_zero in task.attack(stage, run, survivors, size, progress):
+                    result.x_adv[rows], result.distance[rows] = found.x_adv, found.distance
+                    result.queries[rows] += found.queries
+                    result.success[rows], flat[rows] = found.success, at_zero
+                    runs[rows] += 1
+    if attack.needs_gradients and flat.any():
+        logits, is_flat, varies = map_batches(
+            lambda rows: _probe_batch(task.model, task.batch(rows)),
+            np.arange(count),
+            size,
+            "",
+            False,
+        )
+        masking.refuse(masking.masked(logits, flat & is_flat, varies))
     return result
 
 
 def predict(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
-    """The logits of every example."""
+    """The logits of every example; for a model that returns probabilities, those beneath them."""
     model, x = placed_model(model), checks.check_inputs(x)
     checks.check_model(model, x)
     devices.check_same(weights=model, data=x)
@@ -159,7 +180,15 @@ _logits = devices.split_rows(exact_logits)
 
 
 @devices.split_rows
-def _solve_batch(common: tuple[Attack, Model, Threat, Any, int], batch: Batch) -> AttackResult:
-    attack, model, box, seed, run = common
+def _solve_batch(
+    common: tuple[Attack, Model, Any, int], batch: Batch
+) -> tuple[AttackResult, Array]:
+    attack, model, seed, run = common
     keys = example_keys(jax.random.key(seed), batch.index)
-    return solve(attack, model, batch.x, batch.y, batch.target, box.with_eps(batch.eps), keys, run)
+    return solve(attack, model, batch.x, batch.y, batch.target, batch.threat, keys, run)
+
+
+@devices.split_rows
+def _probe_batch(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
+    keys = example_keys(jax.random.key(0), batch.index)
+    return masking.probe(searchable(model), batch.x, batch.threat, keys)

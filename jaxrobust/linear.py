@@ -17,9 +17,11 @@ def robust_logistic_loss(w: Array, b: Array, x: Array, y: Array, threat: Threat)
 
     The threat's box is ignored. It could only lower the worst case, so this bounds it from above.
     """
+    eps = threat.limits(x)
+    reach = flat_rows(jnp.broadcast_to(eps, (len(eps), *x.shape[1:])))
     w, sign = jnp.ravel(w), jnp.where(y > 0, 1.0, -1.0)
-    dual = optax.safe_norm(w, 0.0, ord=threat.dual_order)
-    return jax.nn.softplus(-sign * (flat_rows(x) @ w + b) + threat.eps * dual)
+    drop = optax.safe_norm(reach * w, 0.0, ord=threat.dual_order, axis=1)
+    return jax.nn.softplus(-sign * (flat_rows(x) @ w + b) + drop)
 
 
 def worst_case(w: Array, x: Array, y: Array, threat: Threat) -> Array:

@@ -20,8 +20,8 @@ def accuracy_curve(result: AttackResult, threat: Threat, eps: Any) -> np.ndarray
     radii = np.asarray(eps, np.float32)
     if not (np.isfinite(radii) & (radii >= 0)).all():
         raise InputError("eps must be finite, and zero or positive")
-    if (radii > np.min(threat.eps)).any():
-        raise InputError(f"the attack stopped at {np.min(threat.eps):g}, below {radii.max():g}")
+    if (radii > (cap := np.min(threat.radius(result.x_adv), initial=np.inf))).any():
+        raise InputError(f"the attack stopped at {cap:g}, below {radii.max():g}")
     distances = np.sort(np.nan_to_num(result.distance, nan=0.0, posinf=np.inf))
     return 1 - np.searchsorted(distances, radii, side="right") / len(distances)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 from jax import Array
 
+from jaxrobust import heads
 from jaxrobust.errors import InputError
 from jaxrobust.routing import Routed
 
@@ -33,25 +33,11 @@ class Model:
     params: Any
 
     def __call__(self, x: Any) -> Array:
-        """Return float32 logits of shape (N, K). A single logit s becomes (0, s)."""
-        return checked_logits(self.apply(self.params, x), x)
+        """Return float32 logits of shape (N, K), of which the largest is the prediction.
 
-
-def checked_logits(logits: Any, x: Any) -> Array:
-    if not hasattr(logits, "shape"):
-        raise InputError(f"the model must return one array, got a {type(logits).__name__}")
-    if logits.ndim not in (1, 2) or len(logits) != len(x):
-        raise InputError(
-            f"the model must return logits of shape ({len(x)}, classes) for inputs of shape "
-            f"{x.shape}, got {logits.shape}"
-        )
-    if not jnp.issubdtype(logits.dtype, jnp.floating):
-        raise InputError(f"the model must return logits, got values of type {logits.dtype}")
-    logits = jnp.asarray(logits, jnp.float32)
-    if logits.ndim == 1 or logits.shape[1] == 1:
-        score = logits.reshape(len(x))
-        return jnp.stack([jnp.zeros_like(score), score], axis=1)
-    return logits
+        A single logit s becomes (0, s). Probabilities give way to the logits beneath them.
+        """
+        return heads.logits_of(self.apply, self.params, x)
 
 
 def as_model(net: Any, params: Any = None) -> Model:
@@ -103,7 +89,7 @@ def _normalized(params: tuple[Model, Array, Array], x: Array) -> Array:
         raise InputError(
             f"mean and std have {max(mean.size, std.size)} values, for inputs of {x.shape[1:]}"
         )
-    return model((x - mean) / std)
+    return model.apply(model.params, (x - mean) / std)
 
 
 def evaluation_view(net: nnx.Module) -> nnx.Module:
@@ -142,10 +128,13 @@ def _evaluate_linen_layer(call: Callable[..., Any], args: Any, kwargs: Any, cont
     if context.method_name == "__call__":
         if isinstance(layer, linen.Dropout):
             return args[0] if args else kwargs["inputs"]
+        # The layer is a per-call copy, and linen refuses a flag in two places at once.
         if isinstance(layer, linen.BatchNorm):
-            # The layer is a per-call copy, and linen refuses the flag in two places at once.
             object.__setattr__(layer, "use_running_average", None)
             return call(*args[:1], **{**kwargs, "use_running_average": True})
+        if isinstance(layer, linen.MultiHeadDotProductAttention):
+            object.__setattr__(layer, "deterministic", True)
+            return call(*args, **{**kwargs, "deterministic": None})
     return call(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """bfloat16 for matrix products and convolutions. Everything between them stays float32."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxrobust import jaxprs
 from jaxrobust.model import Model
+from jaxrobust.searchable import searchable
 
 
 def in_bfloat16(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -25,7 +26,8 @@ def in_bfloat16(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def with_bfloat16_gradients(model: Model) -> Model:
     """The logits stay float32, so no attack stops at a success that is only rounding."""
-    return Model(_Bfloat16Gradients(model.apply), model.params)
+    model = searchable(model)
+    return replace(model, apply=_Bfloat16Gradients(model.apply))
 
 
 def _rounded(

@@ -7,23 +7,50 @@ underneath is written for one flat example and vmapped.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxrobust import geometry
-from jaxrobust.arrays import flat_rows, is_traced, per_row
+from jaxrobust.arrays import broadcasts, flat_rows, inner, is_traced, per_row
 from jaxrobust.errors import InputError
+
+
+class Units(NamedTuple):
+    """A change of units round `x` that turns an eps for each feature into one for each example."""
+
+    x: Array
+    weights: Array | None = None
+    """Each feature's eps over its example's largest. With None nothing changes."""
+    lower: Any = None
+    upper: Any = None
+
+    def even(self, point: Array) -> Array:
+        if self.weights is None:
+            return point
+        return self.x + jnp.where(self.weights > 0, (point - self.x) / self.weights, 0.0)
+
+    def actual(self, point: Array) -> Array:
+        """The reverse of `even`, rounded so that a feasible point stays feasible."""
+        if self.weights is None:
+            return point
+        change = (point - self.x) * self.weights
+        x, fixed = jax.lax.stop_gradient((self.x, change))
+        limits = jax.lax.stop_gradient((self.lower, self.upper))
+        return jnp.clip(_move(x, fixed, jnp.abs(fixed)), *limits) + (change - fixed)
 
 
 class Threat(ABC):
     """Perturbations of norm at most `eps` that stay within `bounds`.
 
-    `eps` is a scalar or one value per example. `bounds` is `(lower, upper)`, each a scalar, an
-    array that broadcasts to one example, or None; `bounds=None` removes the box.
+    `eps` and each of `bounds`, which is `(lower, upper)`, may be any array that broadcasts to the
+    inputs; `eps` may also be a vector with a value for each example. With an eps for each feature,
+    the norm of change / eps is at most 1, and an eps of 0 freezes its feature. A bound of None
+    leaves that side open, and `bounds=None` removes the box.
     """
 
     order: ClassVar[float]
@@ -37,10 +64,10 @@ class Threat(ABC):
         self.eps = _leaf("eps", eps)
         self.lower = _leaf("bounds", -math.inf if bounds[0] is None else bounds[0])
         self.upper = _leaf("bounds", math.inf if bounds[1] is None else bounds[1])
-        if self.eps.ndim > 1:
-            raise InputError(f"eps must be a scalar or one per example, got shape {self.eps.shape}")
         if not is_traced(self.eps) and not np.all(self.eps >= 0):
             raise InputError(f"eps must be zero or positive, got {np.min(self.eps):g}")
+        if not broadcasts(self.lower.shape, self.upper.shape):
+            raise InputError(f"bounds have shapes {self.lower.shape} and {self.upper.shape}")
         if not is_traced(self.bounds) and not np.all(self.lower <= self.upper):
             raise InputError("bounds must have lower <= upper, and no NaN")
 
@@ -66,22 +93,66 @@ class Threat(ABC):
         """The same norm and box with another radius."""
         return type(self)(eps, self.bounds)
 
+    def aligned(self, shape: tuple[int, ...]) -> Self:
+        """For inputs of `shape`: eps as a scalar, a vector by example, or else of their rank."""
+        eps, lower, upper = (
+            a.reshape((1,) * (len(shape) - a.ndim) + a.shape) if a.ndim else a
+            for a in (self.eps, *self.bounds)
+        )
+        if self.eps.size == 1:
+            eps = self.eps.reshape(())
+        elif self.eps.shape == (shape[0], *[1] * (self.eps.ndim - 1)):
+            eps = self.eps.reshape(-1)
+        return self._of(eps, lower, upper)
+
+    def take(self, rows: np.ndarray, shape: tuple[int, ...]) -> Self:
+        """For some rows of inputs of `shape`. Every array gets those rows, so it can be split."""
+        eps, *box = jax.tree.leaves(self.aligned(shape))
+        arrays = [np.atleast_1d(eps), *(b if b.ndim else b.reshape([1] * len(shape)) for b in box)]
+        return self._of(*(a[rows if len(a) > 1 else np.zeros_like(rows)] for a in arrays))
+
+    def varies_by_example(self, shape: tuple[int, ...]) -> bool:
+        return any(a.ndim and len(a) > 1 for a in jax.tree.leaves(self.aligned(shape)))
+
+    def limits(self, x: Any) -> Array:
+        """How far eps lets each feature move alone, in a shape that broadcasts to `x`."""
+        eps = self.aligned(x.shape).eps
+        return eps if eps.ndim > 1 else per_row(eps, x)
+
+    def radius(self, x: Any) -> Array:
+        """Each example's largest eps."""
+        return jnp.broadcast_to(flat_rows(self.limits(x)).max(axis=1), len(x))
+
+    def evened(self, x: Array) -> tuple[Self, Units]:
+        """The same set in units in which all of an example's features have its largest eps."""
+        threat = self.aligned(x.shape)
+        if threat.eps.ndim <= 1:
+            return threat, Units(x)
+        eps = threat.eps
+        ends = (threat.clip(_move(x, sign, eps)) for sign in (-1.0, 1.0))
+        units = Units(x, threat._weights(x), *ends)
+        return self._of(threat.radius(x), *map(units.even, threat.bounds)), units
+
     def clip(self, x: Array) -> Array:
         return jnp.clip(x, self.lower, self.upper)
 
     def norm(self, delta: Array) -> Array:
-        """The length of each row."""
-        return jax.vmap(self._norm)(flat_rows(jnp.asarray(delta)))
+        """The length of each row. A feature with half the largest eps counts twice."""
+        delta = jnp.asarray(delta)
+        if self.aligned(delta.shape).eps.ndim > 1:
+            delta = jnp.where(delta == 0, 0.0, delta / self._weights(delta))
+        return jax.vmap(self._norm)(flat_rows(delta))
 
     def project(self, x_adv: Array, x: Array) -> Array:
-        """The feasible point nearest to `x_adv` in Euclidean distance."""
-        delta = x_adv - x
-        sizes = self._solve(self._shrink, delta, x)
-        return self.clip(jnp.where(sizes == jnp.abs(delta), x_adv, _move(x, delta, sizes)))
+        """The feasible point nearest to `x_adv` in Euclidean distance, in `evened` units."""
+        ball, units = self.evened(x)
+        return units.actual(ball._project(units.even(x_adv), x))
 
     def extreme(self, gradient: Array, x: Array) -> Array:
         """The feasible point with the largest inner product with `gradient`."""
-        return self.clip(_move(x, gradient, self._solve(self._spend, gradient, x)))
+        ball, units = self.evened(x)
+        gradient = gradient if units.weights is None else gradient * units.weights
+        return units.actual(ball.clip(_move(x, gradient, ball._solve(ball._spend, gradient, x))))
 
     def shortest_step(self, x: Array, gradient: Array, change: Array) -> Array:
         """The shortest step in the box that alters a linear function by `change`; eps is ignored.
@@ -98,7 +169,7 @@ class Threat(ABC):
         """A uniform draw from each example's ball, projected into the box. One key per row."""
         size = math.prod(x.shape[1:])
         unit = jax.vmap(lambda key: self._sample_unit_ball(key, size))(keys).reshape(x.shape)
-        return self.project(x + per_row(self.eps, x) * unit, x)
+        return self.project(x + self.limits(x) * unit, x)
 
     def unit(self, direction: Array) -> Array:
         """Scale each row to length 1; a zero row stays zero."""
@@ -123,6 +194,30 @@ class Threat(ABC):
         if self.dual_order == 2:
             return jax.vmap(geometry.l2_norm)(movable)
         return jnp.linalg.norm(movable, self.dual_order, axis=1)
+
+    def worst_drop(self, gradient: Array, x: Array) -> Array:
+        """At least as much as a linear function can fall from one example `x`.
+
+        It is a sum of terms that are never negative, so rounding changes it by a known share.
+        """
+        up, down = (self.room(x, jnp.float32(sign)) for sign in (1, -1))
+        eps = self.limits(x)
+        drop = inner(jnp.maximum(gradient, 0), jnp.minimum(down, eps))
+        drop += inner(jnp.maximum(-gradient, 0), jnp.minimum(up, eps))
+        if self.order == math.inf:
+            return drop
+        movable = jnp.where(jnp.where(gradient > 0, down, up) > 0, gradient * eps, 0.0).ravel()
+        # The floor is more than all the squares that can underflow.
+        return jnp.minimum(drop, optax.safe_norm(movable, 0.0, ord=self.dual_order) + 1e-14)
+
+    def _weights(self, x: Array) -> Array:
+        eps, radius = self.limits(x), per_row(self.radius(x), x)
+        return jnp.where(eps == radius, 1.0, eps / radius)
+
+    def _project(self, x_adv: Array, x: Array) -> Array:
+        delta = x_adv - x
+        sizes = self._solve(self._shrink, delta, x)
+        return self.clip(jnp.where(sizes == jnp.abs(delta), x_adv, _move(x, delta, sizes)))
 
     def _solve(self, solver: Callable[..., Array], direction: Array, x: Array) -> Array:
         wish, room = flat_rows(jnp.abs(direction)), flat_rows(self.room(x, direction))
@@ -149,7 +244,7 @@ class Linf(Threat):
 
     order, dual_order = math.inf, 1.0
 
-    def project(self, x_adv: Array, x: Array) -> Array:
+    def _project(self, x_adv: Array, x: Array) -> Array:
         # Both limits are constant through an attack, so its loop is left with one clip.
         eps = per_row(self.eps, x)
         return jnp.clip(x_adv, self.clip(_move(x, -1.0, eps)), self.clip(_move(x, 1.0, eps)))

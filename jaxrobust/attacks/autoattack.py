@@ -1,6 +1,7 @@
 """AutoAttack's standard ensemble (Croce and Hein, arXiv:2003.01690), as RobustBench runs it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.fab import FABRun
@@ -21,6 +22,8 @@ class AutoAttack(StagedAttack):
         targets: The likely classes that APGD-T and FAB-T aim at; in L1, APGD-T takes five at most.
         queries: Square's budget.
     """
+
+    needs_gradients: ClassVar[bool] = False  # Square takes what gradients leave.
 
     steps: int = 100
     targets: int = 9

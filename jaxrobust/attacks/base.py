@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jax import Array
 
 from jaxrobust import checks
 from jaxrobust.arrays import example_keys, flat_rows, is_traced, per_row, where_rows
+from jaxrobust.attacks import masking
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
 from jaxrobust.model import Model, as_model
-from jaxrobust.threats import Threat
+from jaxrobust.searchable import Searchable, searchable
+from jaxrobust.threats import Threat, Units
 
 # From a batch of inputs to the value to maximise and whether the goal is met, per example.
 Objective = Callable[[Array], tuple[Array, Array]]
@@ -56,6 +58,14 @@ class Problem:
     def achieved(self, logits: Array) -> Array:
         return achieved(logits, self.y, self.target)
 
+    def evened(self) -> tuple["Problem", Units]:
+        """The same problem in units with one eps for each example, as searches expect."""
+        ball, units = self.threat.evened(self.x)
+        if units.weights is None:
+            return replace(self, threat=ball), units
+        model = Searchable(lambda inner, point: inner(units.actual(point)), self.model)
+        return replace(self, model=model, threat=ball), units
+
     def feasible(self, candidate: Array) -> Array:
         return self.threat.project(jnp.where(jnp.isfinite(candidate), candidate, self.x), self.x)
 
@@ -77,6 +87,9 @@ class Problem:
 class Attack(ABC):
     """Subclasses are frozen dataclasses of settings that implement `search`."""
 
+    needs_gradients: ClassVar[bool] = True
+    """If so, it is refused a model whose gradients do not reach the input."""
+
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
 
@@ -93,18 +106,29 @@ class Attack(ABC):
         self, model: Any, x: Any, y: Any, threat: Threat, *, key: Any = None, target: Any = None
     ) -> AttackResult:
         """Attack one batch. Pure, so it works under `jax.jit`; `key` defaults to seed 0."""
-        model = as_model(model)
+        model = searchable(as_model(model))
         if is_traced((x, threat)):
             checks.check_threat(threat, x.shape)
         else:
             x = checks.check_inputs(x, threat)
         self.check(threat, targeted=target is not None)
-        classes = _shape_of_logits(model, x).shape[1]
+        classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
         y = _labels(y, len(x), classes, checks.check_labels)
         if target is not None:
             target = _labels(target, len(x), classes, checks.check_target)
         keys = example_keys(jax.random.key(0) if key is None else key, jnp.arange(len(x)))
-        return solve(self, model, jnp.asarray(x, jnp.float32), y, target, threat, keys)
+        x, threat = jnp.asarray(x, jnp.float32), threat.aligned(x.shape)
+        if self.needs_gradients:
+            masking.refuse_disconnected(model, x)
+        result, flat = solve(self, model, x, y, target, threat, keys)
+        if not self.needs_gradients:
+            return result
+        if is_traced(flat):
+            masked = masking.masked_rows(model, x, threat, keys, flat)
+            return _voided(result, masked)
+        if flat.any():
+            masking.refuse(masking.masked_rows(model, x, threat, keys, flat))
+        return result
 
 
 def achieved(logits: Any, y: Any, target: Any = None) -> Any:
@@ -142,23 +166,36 @@ def solve(
     threat: Threat,
     keys: Array,
     run: int = 0,
-) -> AttackResult:
-    """Run the search, then judge it: no attack is trusted on feasibility or success."""
-    checks.refuse_final_softmax(model, x)
-    problem = Problem(model, x, y, target, threat, keys, run)
-    candidate, queries = attack.search(problem)
-    already = problem.achieved(exact_logits(model, x))
-    x_adv = where_rows(already, x, problem.feasible(candidate))
-    success = already | problem.achieved(exact_logits(model, x_adv))
-    distance = jnp.where(success, threat.norm(x_adv - x), jnp.inf)
+) -> tuple[AttackResult, Array]:
+    """Run the search, then judge it: no attack is trusted on feasibility or success.
+
+    Also returns which examples survived at a point with no gradient. Searches too use full float32
+    products: under TF32 or bfloat16 they would stop at successes that are only rounding.
+    """
     # Under jit bad values cannot raise, and must not be clipped in silence or pass as robust.
-    valid = flat_rows(threat.clip(x) == x).all(axis=1) & (threat.eps >= 0)
-    x_adv, distance = (jnp.where(per_row(valid, a), a, jnp.nan) for a in (x_adv, distance))
+    valid = flat_rows(checks.is_in_box(x, threat) & (threat.limits(x) >= 0)).all(axis=1)
+    model, x = searchable(model), threat.clip(x)
+    with jax.default_matmul_precision("highest"):
+        problem = Problem(model, x, y, target, threat, keys, run)
+        even, units = problem.evened()
+        candidate, queries = attack.search(even)
+        already = problem.achieved(model(x))
+        x_adv = where_rows(already, x, units.actual(even.feasible(candidate)))
+        if attack.needs_gradients:
+            logits, flat = masking.logits_and_flatness(model, x_adv)
+        else:
+            logits, flat = model(x_adv), jnp.zeros(len(x), bool)
+    success = already | problem.achieved(logits)
+    distance = jnp.where(success, threat.norm(x_adv - x), jnp.inf)
     queries = jnp.broadcast_to(jnp.asarray(queries, jnp.int32), len(x))
-    return AttackResult(x_adv, success | ~valid, distance, queries)
+    return _voided(AttackResult(x_adv, success, distance, queries), ~valid), flat & ~success
 
 
-_shape_of_logits = jax.jit(Model.__call__).eval_shape
+def _voided(result: AttackResult, rows: Array) -> AttackResult:
+    x_adv, distance = (
+        jnp.where(per_row(rows, a), jnp.nan, a) for a in (result.x_adv, result.distance)
+    )
+    return AttackResult(x_adv, result.success | rows, distance, result.queries)
 
 
 def _labels(labels: Any, count: int, classes: int, check: Callable[..., Any]) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +24,16 @@ _TILES = 5
 class Square(Attack):
     """Random search that redraws one window at a time. It reads logits and no gradients.
 
-    Inputs that are not images are treated as one: a vector as a column of pixels.
+    Channels may be first or last. Inputs that are not images are treated as one: a vector as a
+    column of pixels.
 
     Args:
         queries: The most model evaluations per example.
         initial_share: The share of the image that the first windows cover.
         rescale: Fit the shrinking of the windows to `queries`, rather than to 10,000.
     """
+
+    needs_gradients: ClassVar[bool] = False
 
     queries: int = 5000
     _: KW_ONLY
@@ -65,8 +69,12 @@ class Square(Attack):
 
     def propose(self, threat: Threat, x: Array, current: Array, keys: Array, index: Array) -> Array:
         """The point to query at step `index`, from the best so far. Step 0 starts afresh."""
-        images, keys = (len(x), *image_shape(x)), fold_keys(keys, index)
-        eps, delta = jnp.broadcast_to(threat.eps, len(x)), (current - x).reshape(images)
+        axis, keys = channel_axis(x), fold_keys(keys, index)
+        change = jnp.moveaxis(current - x, axis, -1)
+        eps, delta = (
+            jnp.broadcast_to(threat.eps, len(x)),
+            change.reshape(len(x), *image_shape(change)),
+        )
         clock = jnp.float32(index - 1) * (10_000 / self.queries if self.rescale else 1)
         share = self.initial_share / 2.0 ** jnp.sum(jnp.floor(clock) > jnp.array(_HALVINGS))
 
@@ -79,7 +87,12 @@ class Square(Attack):
             return _move_mass(key, delta, eps, share, threat.order)
 
         delta = lax.cond(index == 0, jax.vmap(initial), jax.vmap(redrawn), keys, delta, eps)
-        return threat.project(x + delta.reshape(x.shape), x)
+        return threat.project(x + jnp.moveaxis(delta.reshape(change.shape), -1, axis), x)
+
+
+def channel_axis(x: Array) -> int:
+    """An image's channels are fewer than its sides, and seldom as many as its height."""
+    return 1 if x.ndim > 3 and x.shape[2] != x.shape[1] < x.shape[-1] else -1
 
 
 def image_shape(x: Array) -> tuple[int, int, int]:

@@ -1,10 +1,7 @@
 """The audit's order of work: the cheapest way to decide an example comes first."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,21 +9,20 @@ from jax import Array
 from jaxrobust import checks, devices, losses
 from jaxrobust.arrays import flat_rows
 from jaxrobust.attacks import FMN, PGD, AutoAttack, Stage
-from jaxrobust.attacks.base import achieved, exact_logits, finite
+from jaxrobust.attacks.base import exact_logits, value_and_gradient
 from jaxrobust.auditing.result import BOUNDS, CLEAN, Audit
-from jaxrobust.auditing.state import State
+from jaxrobust.auditing.state import State, kept_in
 from jaxrobust.batching import batch_size_for, map_batches
-from jaxrobust.certify.deterministic import Effort, bound_rows
+from jaxrobust.certify.deterministic import Effort, Prover
 from jaxrobust.errors import UnsupportedOperation, check_count
 from jaxrobust.evaluate import Batch, Task
 from jaxrobust.io.files import PathLike
 from jaxrobust.model import Model
-from jaxrobust.rewrites import with_straight_through
+from jaxrobust.searchable import has_steps, searchable
 from jaxrobust.threats import Threat
 
 _CHEAP = Stage("PGD", PGD(10))
 _PILOT, _MORE_STARTS = 8, 10
-_ROWS_BETWEEN_SAVES = 512
 
 
 def audit(
@@ -55,8 +51,8 @@ def audit(
     task = Task.of(model, x, y, threat, seed=seed)
     checks.check_finite_eps(threat, "an audit")
     check_count("the number of examples", len(task.x))
-    logits, lead, slope = map_batches(
-        lambda rows: _inspect((task.model, task.box), task.batch(rows)),
+    logits, safety, flat = map_batches(
+        lambda rows: _inspect(task.model, task.batch(rows)),
         np.arange(len(task.x)),
         batch_size_for(task.model, task.x, len(task.x), batch_size),
         "predict",
@@ -66,37 +62,18 @@ def audit(
     # New starts of APGD go on breaking examples that AutoAttack as a whole misses.
     strong = [first._replace(runs=first.runs + _MORE_STARTS), Stage("FMN", FMN()), *rest]
     plan = [_CHEAP.name, BOUNDS, *(stage.name for stage in strong for _ in range(stage.runs))]
-    state, notes = State(task, logits, plan, checkpoint, resume=resume, overwrite=overwrite), []
-    state.stage[achieved(logits, task.y)] = CLEAN
-
-    attacked = task
-    if (surrogate := with_straight_through(task.model, task.x)) is not None:
-        attacked = replace(task, model=surrogate)
+    state, notes = State(task, logits, plan), []
+    if has_steps(task.model, task.x[np.zeros(2, int)]):
         notes.append("The model rounds or stops gradients, so attacks took them straight through.")
-    if bfloat16:
-        attacked = attacked.with_bfloat16_gradients()
-    try:
+    attacked = task.with_bfloat16_gradients() if bfloat16 else task
+    with kept_in(checkpoint, state, resume=resume, overwrite=overwrite):
         _attack(attacked, state, _CHEAP, 0, batch_size, progress)
-        # By the linearised model: how many times eps it would take to reach the boundary.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            safety = lead / (slope * threat.eps)
-        notes += _certify(task, state, safety, progress)
+        notes += _certify(task, state, safety, batch_size, progress)
         for stage in strong:
             _attack(attacked, state, stage, plan.index(stage.name), batch_size, progress)
-    finally:
-        state.save()
-    devices.wait_for_all()
-    flat = (slope == 0) & (state.stage != CLEAN)
+    flat &= state.stage != CLEAN
     stages = state.stage.astype(str)
     return Audit(threat, seed, task.y, stages, state.x_adv, state.margin, flat, tuple(notes))
-
-
-def _in_turn(state: State, step: int, rows: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, len(rows), _ROWS_BETWEEN_SAVES):
-        part = rows[start : start + _ROWS_BETWEEN_SAVES]
-        yield part
-        state.passed[part] = step + 1
-        state.save(only_if_due=True)
 
 
 def _attack(
@@ -109,38 +86,40 @@ def _attack(
 ) -> None:
     size = task.stage_batch_size(batch_size, int((state.stage == "").sum()))
     for run in range(stage.runs):
-        for rows in _in_turn(state, first_step + run, state.waiting(first_step + run)):
-            found = task.attack(stage, run, rows, size, progress)
-            state.x_adv[rows[found.success]] = found.x_adv[found.success]
-            state.stage[rows[found.success]] = stage.name
+        waiting = state.waiting(first_step + run)
+        for rows, found, _ in task.attack(stage, run, waiting, size, progress):
+            state.record_attack(first_step + run, rows, found)
 
 
-def _certify(task: Task, state: State, safety: np.ndarray, progress: bool | None) -> list[str]:
+def _certify(
+    task: Task, state: State, safety: np.ndarray, batch_size: int | None, progress: bool | None
+) -> list[str]:
     """Try the safest examples first. If bounds prove none of those, they are hopeless."""
     step = state.plan.index(BOUNDS)
     survivors = np.flatnonzero(~np.isin(state.stage, (CLEAN, _CHEAP.name)))
     ranked = survivors[np.argsort(-safety[survivors], kind="stable")]
-    for group in ranked[:_PILOT], ranked[_PILOT:]:
-        try:
-            for rows in _in_turn(state, step, np.intersect1d(group, state.waiting(step))):
-                found = bound_rows(task, rows, Effort(), progress)
-                state.margin[rows] = found.margin
-                state.stage[rows[found.certified]] = BOUNDS
-        except UnsupportedOperation as error:
-            return [f"Nothing is certified: {error}."]
-        if len(ranked) > _PILOT and not (state.stage == BOUNDS).any():
-            return [
-                f"Bounds proved none of the {_PILOT} safest examples, so the rest were not tried. "
-                "Interval-bound training gives a model that can be certified."
-            ]
+    try:
+        prover = Prover(task, Effort(), batch_size=batch_size)
+        for group in ranked[:_PILOT], ranked[_PILOT:]:
+            for rows, margin in prover.margins(
+                np.intersect1d(group, state.waiting(step)), progress
+            ):
+                state.record_bounds(step, rows, margin)
+            if len(ranked) > _PILOT and not (state.stage == BOUNDS).any():
+                return [
+                    f"Bounds proved none of the {_PILOT} safest examples, so the rest were not "
+                    "tried. Interval-bound training gives a model that can be certified."
+                ]
+    except UnsupportedOperation as error:
+        return [f"Nothing is certified: {error}."]
     return []
 
 
 @devices.split_rows
-def _inspect(common: tuple[Model, Threat], batch: Batch) -> tuple[Array, Array, Array]:
-    """The logits, the label's lead, and the dual norm of the lead's gradient."""
-    (model, threat), x, y = common, batch.x, batch.y
-    gradient = jax.grad(lambda x: losses.margin(model(x), y).sum())(x)
-    slope = jnp.linalg.norm(flat_rows(finite(gradient)), threat.dual_order, axis=1)
-    logits = exact_logits(model, x)
-    return logits, -losses.margin(logits, y), slope
+def _inspect(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
+    """The logits; how many times eps the linearised model is from its boundary; if it is flat."""
+    x, y, threat = batch.x, batch.y, batch.threat
+    beneath = searchable(model, straight_through=False)
+    margin, _, gradient = value_and_gradient(lambda x: (losses.margin(beneath(x), y), y), x)
+    drop = jnp.linalg.norm(flat_rows(gradient * threat.limits(x)), threat.dual_order, axis=1)
+    return exact_logits(model, x), -margin / drop, ~flat_rows(gradient != 0).any(axis=1)

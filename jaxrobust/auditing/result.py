@@ -96,7 +96,12 @@ class Audit:
 
     def headline(self) -> str:
         norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
-        eps = f"{self.threat.eps:.4g}" if self.threat.eps.ndim == 0 else "each one's own eps"
+        eps = self.threat.aligned(self.x_adv.shape).eps
+        eps = (
+            f"{eps:.4g}"
+            if eps.ndim == 0
+            else f"each {'feature' if eps.ndim > 1 else 'one'}'s own eps"
+        )
         lower, upper = self.bracket
         # Rounded outwards, so that the sentence stays true.
         lower, upper = np.floor(lower * 1e4 + 1e-6) / 1e4, np.ceil(upper * 1e4 - 1e-6) / 1e4

@@ -1,20 +1,27 @@
 """An audit in progress, and the file from which it resumes."""
 
 import json
-import time
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 
-from jaxrobust import devices
-from jaxrobust.arrays import fingerprint
+from jaxrobust import devices, heads
+from jaxrobust.arrays import evenly_spaced, fingerprint
+from jaxrobust.attacks.base import AttackResult, achieved
+from jaxrobust.auditing import identity
+from jaxrobust.auditing.result import BOUNDS, CLEAN
 from jaxrobust.errors import InputError
 from jaxrobust.evaluate import Task
 from jaxrobust.io.checkpoints import read_metadata
-from jaxrobust.io.files import PathLike, check_writable, write_atomically
+from jaxrobust.io.files import PathLike, claimed, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "jaxrobust-audit"
 _SAVE_EVERY_SECONDS = 20
 
@@ -22,64 +29,130 @@ _SAVE_EVERY_SECONDS = 20
 class State:
     """`passed` counts the steps of `plan` that each example has been through."""
 
-    def __init__(
-        self,
-        task: Task,
-        logits: np.ndarray,
-        plan: list[str],
-        path: PathLike | None,
-        *,
-        resume: bool,
-        overwrite: bool,
-    ) -> None:
+    def __init__(self, task: Task, logits: np.ndarray, plan: list[str]) -> None:
         count = len(task.x)
-        self.stage = np.full(count, "", object)
+        self.task, self.logits, self.plan = task, logits, plan
+        self.stage = np.where(achieved(logits, task.y), CLEAN, "").astype(object)
         self.x_adv, self.passed = task.x.copy(), np.zeros(count, np.int32)
         self.margin = np.full(count, -np.inf, np.float32)
-        self.logits, self.plan, self.path, self.saved_at = logits, plan, path, time.monotonic()
-        if path is None:
-            if resume:
-                raise InputError("resume needs the checkpoint to resume from")
-            return
-        check_writable(path, overwrite=resume or overwrite)
-        self.identity = {
-            "weights": fingerprint(task.model.params),
-            "data": fingerprint((task.x, task.y)),
-            "threat": f"{type(task.threat).__name__} {fingerprint(task.threat)}",
-            "seed": task.seed,
-        }
-        if resume and Path(path).exists():
-            self._load(path)
-        devices.check_same(checkpoint=(self.passed, self.stage == ""))
+        self._lock = threading.Lock()
 
     def waiting(self, step: int) -> np.ndarray:
         return np.flatnonzero((self.stage == "") & (self.passed <= step))
 
-    def save(self, *, only_if_due: bool = False) -> None:
-        if self.path is None or (
-            only_if_due and time.monotonic() < self.saved_at + _SAVE_EVERY_SECONDS
-        ):
-            return
-        names, codes = np.unique(self.stage.astype(str), return_inverse=True)
-        metadata = {"version": FORMAT_VERSION, "stages": names.tolist(), "plan": self.plan}
-        arrays = {"stage": codes, "passed": self.passed, "margin": self.margin}
-        arrays |= {"x_adv": self.x_adv, "logits": self.logits}
-        header = {_METADATA_KEY: json.dumps({**metadata, **self.identity})}
-        contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_atomically(self.path, safetensors.numpy.save(contiguous, header), overwrite=True)
-        self.saved_at = time.monotonic()
+    def record_attack(self, step: int, rows: np.ndarray, found: AttackResult) -> None:
+        with self._lock:
+            self.x_adv[rows[found.success]] = found.x_adv[found.success]
+            self.stage[rows[found.success]] = self.plan[step]
+            self.passed[rows] = step + 1
 
-    def _load(self, path: PathLike) -> None:
-        metadata = read_metadata(Path(path), _METADATA_KEY, FORMAT_VERSION, "audit")
-        for name, value in self.identity.items():
+    def record_bounds(self, step: int, rows: np.ndarray, margin: np.ndarray) -> None:
+        with self._lock:
+            self.margin[rows] = margin
+            self.stage[rows[margin > 0]] = BOUNDS
+            self.passed[rows] = step + 1
+
+    def snapshot(self) -> tuple[list[str], dict[str, np.ndarray]]:
+        """The names of the stages, and arrays that later work does not change."""
+        with self._lock:
+            names, codes = np.unique(self.stage.astype(str), return_inverse=True)
+            arrays = {"stage": codes, "passed": self.passed, "margin": self.margin}
+            arrays |= {"x_adv": self.x_adv, "logits": self.logits}
+            return names.tolist(), {name: np.array(a, order="C") for name, a in arrays.items()}
+
+
+@contextmanager
+def kept_in(
+    path: PathLike | None, state: State, *, resume: bool, overwrite: bool
+) -> Iterator[None]:
+    """Load `state` if asked to, and save it at the start, every 20 seconds, and however it ends."""
+    if path is None:
+        if resume:
+            raise InputError("resume needs the checkpoint to resume from")
+        yield
+        return
+    with claimed(path, overwrite=resume or overwrite) as path:
+        file, ended = _File(path, state), threading.Event()
+        if resume and path.exists():
+            file.load()
+        devices.check_same(checkpoint=(state.passed, state.stage == ""))
+        file.save()
+
+        def save_regularly() -> None:
+            # In a thread, because one compilation or one batch can take minutes.
+            while not ended.wait(_SAVE_EVERY_SECONDS):
+                file.save()
+
+        saver = threading.Thread(target=devices.with_callers_settings(save_regularly), daemon=True)
+        saver.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            saver.join()
+            file.save()
+    devices.wait_for_all()
+
+
+class _File:
+    def __init__(self, path: Path, state: State) -> None:
+        self.path, self.state, task = path, state, state.task
+        self.subject = {
+            "weights": fingerprint(task.model.params),
+            "data": fingerprint((task.x, task.y)),
+            "threat": f"{type(task.threat).__name__} {fingerprint(task.threat)}",
+            "seed": int(task.seed),
+        }
+        self.code = {"software": identity.software(), "computation": identity.computation(task)}
+        probes = identity.probes(task)
+        self.probes = {"probes": probes, "probe_logits": task.logits(probes)}
+
+    def save(self) -> None:
+        names, arrays = self.state.snapshot()
+        metadata = {"version": FORMAT_VERSION, "stages": names, "plan": self.state.plan}
+        header = {_METADATA_KEY: json.dumps(metadata | self.subject | self.code)}
+        arrays |= {name: np.ascontiguousarray(array) for name, array in self.probes.items()}
+        write_atomically(self.path, safetensors.numpy.save(arrays, header), overwrite=True)
+
+    def load(self) -> None:
+        metadata = read_metadata(self.path, _METADATA_KEY, FORMAT_VERSION, "audit")
+        for name, value in self.subject.items():
             if metadata.get(name) != value:
-                raise InputError(f"cannot resume {path}: it is an audit with different {name}")
-        arrays = safetensors.numpy.load_file(path)
-        tolerance = 1e-4 * np.abs(np.nan_to_num(self.logits)).max()
-        if not np.allclose(arrays["logits"], self.logits, 0, tolerance, equal_nan=True):
-            raise InputError(f"cannot resume {path}: it is an audit of a different model")
-        self.stage = np.array(metadata["stages"], object)[arrays["stage"]]
-        self.x_adv, self.margin = arrays["x_adv"].copy(), arrays["margin"].copy()
-        # Verdicts hold under any plan, but positions in another plan mean nothing.
-        if metadata["plan"] == self.plan:
-            self.passed = arrays["passed"].copy()
+                raise InputError(f"cannot resume {self.path}: it is an audit with different {name}")
+        state, arrays = self.state, safetensors.numpy.load_file(self.path)
+        same_software = metadata.get("software") == self.code["software"]
+        if not self._behaves_the_same(arrays) or (
+            same_software and metadata["computation"] != self.code["computation"]
+        ):
+            raise InputError(f"cannot resume {self.path}: it is an audit of a different model")
+        stage = np.array(metadata["stages"], object)[arrays["stage"]]
+        if same_software:
+            state.stage, state.x_adv = stage, arrays["x_adv"].copy()
+            state.margin, state.passed = arrays["margin"].copy(), arrays["passed"].copy()
+            return
+        # An example can be checked on the model as it is now. A proof or a failed attack cannot.
+        rows = np.flatnonzero(~np.isin(stage, ("", CLEAN, BOUNDS)) & (state.stage == ""))
+        rows = rows[achieved(state.task.logits(arrays["x_adv"][rows]), state.task.y[rows])]
+        state.stage[rows], state.x_adv[rows] = stage[rows], arrays["x_adv"][rows]
+
+    def _behaves_the_same(self, arrays: dict[str, Any]) -> bool:
+        task, stored, logits = self.state.task, arrays["logits"], self.state.logits
+        if "probes" in arrays:
+            probed = task.logits(arrays["probes"])
+            return _close(stored, logits) and _close(arrays["probe_logits"], probed)
+        # Version 1 took one output s as (0, s) whatever it was, and dropped an ONNX file's head.
+        rows = evenly_spaced(len(stored), 16)
+        arguments = task.model.params, task.x[rows]
+        with jax.default_matmul_precision("highest"):
+            head = heads.read_head(task.model.apply, *arguments)
+            cuts = head.program.run(arguments, [*map(head.node_at, range(len(head.links) + 1))])
+        widths = [cuts[0].size // len(rows), *(link.width for link in head.links)]
+        return any(
+            _close(stored[rows, -width:], np.float32(cut).reshape(-1, width)[: len(rows)])
+            for cut, width in zip(cuts, widths, strict=True)
+        )
+
+
+def _close(a: np.ndarray, b: np.ndarray) -> bool:
+    tolerance = 1e-4 * np.abs(b).max(where=np.abs(b) < 1e30, initial=0)
+    return a.shape == b.shape and np.allclose(a, b, 0, tolerance, equal_nan=True)

@@ -36,10 +36,10 @@ def propose(
     repeats = np.arange(len(rows)) - np.searchsorted(rows, rows)
     padded, counts = np.resize(rows, size), np.resize(ledger.queries[rows] + repeats, size)
     target = None if ledger.target is None else ledger.target[padded]
-    threat = ledger.threat.with_eps(ledger.eps[padded])
+    threat = ledger.threat.take(padded, ledger.x.shape)
     data = ledger.x[padded], ledger.y[padded], target, threat
     found = _propose(fn, model, data, ledger.key, padded, counts, ledger.best[padded], arguments)
-    return np.asarray(found)[: len(rows)]
+    return np.asarray(found.block_until_ready())[: len(rows)]
 
 
 def attack_student(problem: Problem, best: Array, attack: PGD) -> Array:
@@ -58,5 +58,5 @@ def _propose(
     arguments: tuple[Any, ...],
 ) -> Array:
     keys = jax.vmap(jax.random.fold_in)(example_keys(key, rows), counts)
-    problem = Problem(model, *data, keys)
-    return problem.feasible(fn(problem, best, *arguments))
+    problem, units = Problem(model, *data, keys).evened()
+    return units.actual(problem.feasible(fn(problem, units.even(best), *arguments)))

@@ -10,10 +10,10 @@ from scipy import special
 
 from jaxrobust import checks
 from jaxrobust.batching import progress_bar
-from jaxrobust.blackbox.results import Diagnostics, Interrupted, QueryResult, TeacherError
+from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
 from jaxrobust.blackbox.teacher import Outputs, Teacher
-from jaxrobust.errors import InputError, check_count, check_seed
-from jaxrobust.threats import Threat
+from jaxrobust.errors import InputError, check_count, check_seed, keeping
+from jaxrobust.threats import Linf, Threat
 
 # Stands in for the logarithm of zero when candidates are compared.
 _LOWEST_LOGIT = -1e4
@@ -46,7 +46,7 @@ class Ledger:
         least_classes = int(max(self.y.max(initial=0), self.goal.max(initial=0))) + 1
         self.teacher = Teacher(teacher, outputs, num_classes, least_classes)
         self.threat, self.max_queries, self.batch_size = threat, max_queries, batch_size
-        self.eps, self.key = np.broadcast_to(threat.eps, count), jax.random.key(seed)
+        self.key = jax.random.key(seed)
 
         self.queries, self.holdout_queries = np.zeros(count, np.int32), 0
         self.attacked, self.success, self.transferred = np.zeros((3, count), bool)
@@ -60,20 +60,20 @@ class Ledger:
         """Show progress, and attach the results so far to whatever stops the run."""
         with progress_bar(len(self.x) * self.max_queries, label, progress, "query") as self.bar:
             try:
-                yield
+                with keeping(lambda: (self.result(complete=False), None)):
+                    yield
             except TeacherError as error:
                 error.partial = self.result(complete=False)
                 error.add_note("The results so far are in this error's .partial.")
                 raise
-            except KeyboardInterrupt as error:
-                stop = Interrupted("interrupted: the results so far are in this error's .partial")
-                stop.partial = self.result(complete=False)
-                raise stop from error
 
     def check_holdout(self, holdout: Any) -> np.ndarray:
         if holdout is None:
             return self.x[:0]
-        holdout = checks.check_inputs(holdout, self.threat.with_eps(0), "holdout")
+        # Hold-out inputs belong to no target, so may lie anywhere that some target may.
+        lower, upper = self.threat.aligned(self.x.shape).bounds
+        box = lower.min(axis=0) if lower.ndim else lower, upper.max(axis=0) if upper.ndim else upper
+        holdout = checks.check_inputs(holdout, Linf(0, box), "holdout")
         if holdout.shape[1:] != self.x.shape[1:]:
             raise InputError(
                 f"holdout has examples of {holdout.shape[1:]}, x of {self.x.shape[1:]}"

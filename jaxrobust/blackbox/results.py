@@ -81,11 +81,5 @@ class TeacherError(JaxRobustError):
     partial: QueryResult
 
 
-class Interrupted(KeyboardInterrupt):
-    """The user stopped a query attack. `partial` holds what was already paid for."""
-
-    partial: QueryResult
-
-
 def _summarise(statistic: Any, values: np.ndarray) -> float:
     return float(statistic(values)) if len(values) else math.nan

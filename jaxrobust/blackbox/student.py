@@ -91,7 +91,8 @@ class Student:
         """Train on all the data, with a learning rate that falls to zero."""
         logits = finite_logits(self.logits) if finite else self.logits
         self.state = _fit(self.state, Recipe(objective), self.x, logits, self.size, steps, key)
-        self.model = as_model(self.state.net)
+        # Unlike reading a result, this wait gives way to Ctrl-C.
+        self.model = jax.block_until_ready(as_model(self.state.net))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """Logits, in batches of one size however few the rows."""

@@ -14,7 +14,7 @@ from jaxrobust.certify.sampling import (
     input_alpha,
     top_class,
 )
-from jaxrobust.errors import InputError, check_count
+from jaxrobust.errors import InputError, check_count, keeping
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,18 @@ def monte_carlo(
 
     prediction, clean = top_class(sampler.clean), cc_cert.probabilities_of(sampler.clean)
     failures, estimates, deviations = np.zeros(count, np.int64), np.ones(count), np.empty(n * k)
-    with progress_bar(count * samples, "certify", progress, "sample") as bar:
+    finished, terms = (
+        np.zeros(count, bool),
+        (prediction, str(sampler.transform), alpha, simultaneous),
+    )
+
+    def certificate() -> RiskCertificate:
+        failed = np.where(finished & (prediction != NO_CLASS), failures, samples)
+        bound = statistics.clopper_pearson(failed, samples, own_alpha)
+        return RiskCertificate(*terms, samples, failed, bound, estimates)
+
+    bar = progress_bar(count * samples, "certify", progress, "sample")
+    with keeping(lambda: (certificate(), finished)), bar:
         for row, first, logits in sampler.sweep(samples):
             failures[row] += np.count_nonzero(top_class(logits) != prediction[row])
             if first < n * k:
@@ -99,11 +110,9 @@ def monte_carlo(
                 if first + len(changed) == n * k:
                     gap = float(cc_cert.half_gap(clean[row]))
                     estimates[row] = cc_cert.estimate(deviations.reshape(k, n), gap, delta, t_grid)
+            finished[row] = first + len(logits) == samples
             bar.update(len(logits))
-    failures[prediction == NO_CLASS] = samples
-    bound = statistics.clopper_pearson(failures, samples, own_alpha)
-    terms = prediction, str(sampler.transform), alpha, simultaneous
-    return RiskCertificate(*terms, samples, failures, bound, estimates)
+    return certificate()
 
 
 def _require_samples(samples: int, risk: float, alpha: float) -> None:

@@ -16,7 +16,7 @@ from jaxrobust.certify.sampling import (
     input_alpha,
     top_class,
 )
-from jaxrobust.errors import InputError, check_count
+from jaxrobust.errors import InputError, check_count, keeping
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,14 @@ def sequential(
     certified, refuted = np.zeros(count, bool), prediction == NO_CLASS
     samples, failures = np.zeros((2, count), np.int64)
     drawn = forward_passes = 0
-    with progress_bar(count, "certify", progress) as bar:
+    terms = prediction, str(sampler.transform), alpha, simultaneous
+
+    def certificate() -> SequentialCertificate:
+        verdicts = certified, refuted, samples, failures
+        return SequentialCertificate(*terms, risk, *verdicts, forward_passes)
+
+    bar = progress_bar(count, "certify", progress)
+    with keeping(lambda: (certificate(), certified | refuted)), bar:
         while drawn < max_samples and len(rows := np.flatnonzero(~certified & ~refuted)):
             # When few inputs are left, each takes several blocks, so that batches stay full.
             depth = max(2 * per_batch // len(rows), 1)
@@ -96,7 +103,4 @@ def sequential(
                 evidence = statistics.sequential_evidence(failures[live], drawn, risk)
                 certified[live], refuted[live] = np.array(evidence) >= -math.log(own_alpha)
             bar.update(np.count_nonzero(certified | refuted) - bar.n)
-    terms = prediction, str(sampler.transform), alpha, simultaneous
-    return SequentialCertificate(
-        *terms, risk, certified, refuted, samples, failures, forward_passes
-    )
+    return certificate()

@@ -19,7 +19,7 @@ from jaxrobust.certify.sampling import (
     input_alpha,
     top_class,
 )
-from jaxrobust.errors import check_count, check_positive
+from jaxrobust.errors import check_count, check_positive, keeping
 from jaxrobust.transforms import GaussianNoise
 
 
@@ -61,12 +61,21 @@ def smoothing(
     own_alpha = input_alpha(alpha, simultaneous, len(sampler.x))
     needed = statistics.samples_needed(0.5, own_alpha)
     statistics.require_samples(samples, needed, "certify any radius", own_alpha)
-    guess = _votes(sampler, selection_samples, 0, False).argmax(axis=1)
-    votes = _votes(sampler, samples, selection_samples, progress)[np.arange(len(guess)), guess]
-    against = statistics.clopper_pearson(samples - votes, samples, own_alpha)
-    radius = np.where(against < 0.5, -sigma * special.ndtri(against), 0.0)
-    terms = np.where(against < 0.5, guess, NO_CLASS), str(sampler.transform), alpha, simultaneous
-    return SmoothingCertificate(*terms, sigma, samples, radius)
+    selection, votes = np.zeros((2, *sampler.clean.shape), np.int64)
+    _vote(selection, sampler, selection_samples, 0, False)
+    guess, finished = selection.argmax(axis=1), np.zeros(len(votes), bool)
+
+    def certificate() -> SmoothingCertificate:
+        agreeing = votes[np.arange(len(guess)), guess] * finished
+        against = statistics.clopper_pearson(samples - agreeing, samples, own_alpha)
+        radius = np.where(against < 0.5, -sigma * special.ndtri(against), 0.0)
+        prediction = np.where(against < 0.5, guess, NO_CLASS)
+        terms = prediction, str(sampler.transform), alpha, simultaneous
+        return SmoothingCertificate(*terms, sigma, samples, radius)
+
+    with keeping(lambda: (certificate(), finished)):
+        _vote(votes, sampler, samples, selection_samples, progress, finished)
+    return certificate()
 
 
 def smoothed_predict(
@@ -84,7 +93,8 @@ def smoothed_predict(
     statistics.check_probability("alpha", alpha)
     sampler = _noisy(model, x, sigma, samples, seed, batch_size)
     statistics.require_samples(samples, statistics.samples_needed(0.5, alpha / 2), "predict", alpha)
-    votes = _votes(sampler, samples, 0, progress)
+    votes = np.zeros_like(sampler.clean, np.int64)
+    _vote(votes, sampler, samples, 0, progress)
     second, first = np.sort(votes)[:, -2:].T
     # Ties and NaN are an outcome too, which a class has to beat.
     second = np.maximum(second, samples - votes.sum(axis=1))
@@ -100,10 +110,18 @@ def _noisy(
     return Sampler(model, x, GaussianNoise(sigma, bounds=None), seed, batch_size)
 
 
-def _votes(sampler: Sampler, samples: int, skip: int, progress: bool | None) -> np.ndarray:
-    votes = np.zeros_like(sampler.clean, np.int64)
+def _vote(
+    votes: np.ndarray,
+    sampler: Sampler,
+    samples: int,
+    skip: int,
+    progress: bool | None,
+    finished: np.ndarray | None = None,
+) -> None:
+    """Add to `votes` in place, so that an interruption keeps them."""
     with progress_bar(len(votes) * samples, "smooth", progress, "sample") as bar:
-        for row, _, logits in sampler.sweep(samples, skip):
+        for row, first, logits in sampler.sweep(samples, skip):
             votes[row] += np.bincount(top_class(logits) + 1, minlength=votes.shape[1] + 1)[1:]
+            if finished is not None:
+                finished[row] = first + len(logits) == skip + samples
             bar.update(len(logits))
-    return votes

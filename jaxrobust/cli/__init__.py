@@ -1,18 +1,39 @@
 """The `jaxrobust` command."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
 from jaxrobust import __version__
 from jaxrobust.cli.options import COMMANDS, Cluster
+from jaxrobust.cli.signals import INTERRUPTED, interruptible
 from jaxrobust.errors import JaxRobustError
+
+_BROKEN_PIPE = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    """Return the exit status. Without `arguments` this is the process's own command line."""
+    if arguments is not None:
+        return _dispatch(list(arguments))
+    try:
+        try:
+            status = _dispatch(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(_BROKEN_PIPE)
+    if status == INTERRUPTED:
+        # An orderly exit would wait for compiled calls that cannot be stopped.
+        os._exit(status)
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         print(f"jaxrobust {__version__}")
         return 0
@@ -33,14 +54,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _run(options)
 
 
-def _run(options: object) -> int:
+def _run(options: Any) -> int:
     try:
-        # Only the chosen command is imported, so that --help does not wait for JAX.
-        command = importlib.import_module(f"jaxrobust.cli.{type(options).__name__.lower()}")
-        return command.run(options) or 0
+        with interruptible():
+            # Only the chosen command is imported, so that --help does not wait for JAX.
+            command = importlib.import_module(f"jaxrobust.cli.{type(options).__name__.lower()}")
+            from jaxrobust.cli.outputs import with_own_output
+
+            with with_own_output(options) as options:
+                return command.run(options) or 0
+    except BrokenPipeError:
+        raise
     except (JaxRobustError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return 130
+        return INTERRUPTED

@@ -40,19 +40,12 @@ def run(command: options.Attack) -> None:
     model = inputs.read_model(command)
     data, index = inputs.read_examples(command, model)
     x, y = data.x, data.y
-    result = run_attack(
-        model,
-        x,
-        y,
-        threat,
-        attack,
-        command.target,
-        command.seed,
-        bfloat16=command.bfloat16,
-        batch_size=command.batch_size,
-    )
+    known, clean = {"y": y, "index": index}, accuracy(model, x, y)
+    settings: dict[str, Any] = {"bfloat16": command.bfloat16, "batch_size": command.batch_size}
+    with common.saving_finished_rows(command, known):
+        result = run_attack(model, x, y, threat, attack, command.target, command.seed, **settings)
     summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
-    summary |= {"examples": len(x), "clean_accuracy": accuracy(model, x, y)}
+    summary |= {"examples": len(x), "clean_accuracy": clean}
     caveat = ""
     if nearest:
         summary["failures"] = int((~result.success).sum())
@@ -64,4 +57,4 @@ def run(command: options.Attack) -> None:
     elif not uncapped:
         summary["robust_accuracy"] = result.robust_accuracy
         caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
-    common.finish_evaluation(command, summary, {**vars(result), "y": y, "index": index}, caveat)
+    common.finish_evaluation(command, summary, vars(result) | known, caveat)

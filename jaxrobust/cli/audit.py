@@ -23,9 +23,8 @@ def run(command: options.Audit) -> int:
     threat = common.threat_of(command)
     if command.fail_under is not None and not 0 <= command.fail_under <= 1:
         raise InputError(f"--fail-under is a share from 0 to 1, got {command.fail_under:g}")
-    if command.resume and command.out is None:
-        raise InputError("--resume needs the --out folder of the audit to continue")
-    folder = command.out or common.unused_folder("jaxrobust-audit")
+    folder = command.out
+    assert folder is not None
     summary_file, examples_file, page_file, progress_file = paths = [
         folder / name for name in _FILES
     ]
@@ -48,7 +47,8 @@ def run(command: options.Audit) -> int:
             batch_size=command.batch_size,
         )
     except KeyboardInterrupt:
-        print(f"To continue, add --resume --out {shlex.quote(str(folder))}", file=sys.stderr)
+        if progress_file.exists():
+            print(f"To continue, add --resume --out {shlex.quote(str(folder))}", file=sys.stderr)
         raise
 
     settings = {
@@ -84,12 +84,15 @@ def run(command: options.Audit) -> int:
 
 def _gate(command: options.Audit, result: Audit) -> int:
     figure = result.bracket[command.gate == "unbroken"]
-    if command.fail_under is None or figure >= command.fail_under:
+    if command.fail_under is None:
         return 0
-    print(
-        f"failed: {command.gate} accuracy {figure:.2%} is under {command.fail_under:.2%}",
-        file=sys.stderr,
-    )
+    if figure < command.fail_under:
+        reason = f"{command.gate} accuracy {figure:.2%} is under {command.fail_under:.2%}"
+    elif command.gate == "unbroken" and result.masking_signs:
+        reason = f"gradients may be masked, so {figure:.2%} unbroken is not to be trusted"
+    else:
+        return 0
+    print("failed:", reason, file=sys.stderr)
     return GATE_FAILED
 
 

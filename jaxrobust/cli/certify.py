@@ -26,15 +26,21 @@ def run(command: options.Certify) -> None:
     if command.samples is not None:
         settings["max_samples" if command.sequential else "samples"] = command.samples
     risk = 0.01 if command.risk is None else command.risk
+    known = {"y": y, "index": index}
     result: Any
+    with common.saving_finished_rows(command, known):
+        if command.sigma is not None:
+            result = certify.smoothing(model, x, command.sigma, **settings)
+        elif command.sequential:
+            result = certify.sequential(model, x, transform, risk, **settings)
+        else:
+            result = certify.monte_carlo(model, x, transform, risk=risk, **settings)
     if command.sigma is not None:
-        result = certify.smoothing(model, x, command.sigma, **settings)
         figures = {
             "abstention_rate": float(np.mean(result.prediction < 0)),
             "median_radius": float(np.median(np.where(result.prediction == y, result.radius, 0))),
         }
     elif command.sequential:
-        result = certify.sequential(model, x, transform, risk, **settings)
         figures = {
             "risk": risk,
             "certified_accuracy": result.certified_accuracy(y),
@@ -43,10 +49,8 @@ def run(command: options.Certify) -> None:
             "mean_samples": float(result.samples.mean()),
         }
     else:
-        result = certify.monte_carlo(model, x, transform, risk=risk, **settings)
         figures = {"risk": risk, "certified_accuracy": result.certified_accuracy(y, risk)}
     summary = {"examples": len(x), "accuracy": float(np.mean(result.prediction == y)), **figures}
     summary |= {"distribution": result.distribution, "alpha": result.alpha}
     summary["simultaneous"] = result.simultaneous
-    rows = {name: value for name, value in vars(result).items() if isinstance(value, np.ndarray)}
-    common.finish_evaluation(command, summary, {**rows, "y": y, "index": index}, result.promise)
+    common.finish_evaluation(command, summary, common.arrays_of(result) | known, result.promise)

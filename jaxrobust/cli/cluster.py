@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 
 from jaxrobust.cli.options import Cluster
+from jaxrobust.cli.signals import INTERRUPTED
 
 
 def run_in_cluster(command: Cluster, run: Callable[[Cluster], int]) -> int:
@@ -27,7 +28,7 @@ def run_in_cluster(command: Cluster, run: Callable[[Cluster], int]) -> int:
         os.dup2(2, 1)
         with contextlib.redirect_stdout(results):
             status = run(command)
-    if status in (1, 130):
+    if status in (1, INTERRUPTED):
         # An orderly exit would wait minutes for processes that are dead, or waiting for this one.
         os._exit(status)
     return status

@@ -2,9 +2,10 @@
 
 import inspect
 import io
-import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from rich.table import Table
 
 from jaxrobust import transforms
 from jaxrobust.cli import options
-from jaxrobust.errors import InputError, check_choice
+from jaxrobust.errors import InputError, Interrupted, check_choice
 from jaxrobust.io.files import write_atomically
 from jaxrobust.threats import NORMS, Threat
 
@@ -61,24 +62,41 @@ def finish_evaluation(
     caveat: str = "",
 ) -> None:
     """Print `summary`, and save `rows`, the arrays with one row per example."""
+    # Saving comes first, since printing fails if the reader of a pipe has left.
+    if command.out is not None:
+        save_arrays(command.out, rows, overwrite=command.overwrite)
     if command.json:
         print(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
     else:
         print_table((), [(name.replace("_", " "), _show(name, v)) for name, v in summary.items()])
         print(caveat, end="\n" if caveat else "")
-    if command.out is not None:
-        save_arrays(command.out, rows, overwrite=command.overwrite)
 
 
-def save_arrays(path: Path, arrays: Mapping[str, Any], *, overwrite: bool) -> None:
+@contextmanager
+def saving_finished_rows(command: options.Evaluation, known: dict[str, Any]) -> Iterator[None]:
+    """If interrupted, --out gets the examples that were finished. They make no summary."""
+    try:
+        yield
+    except Interrupted as stop:
+        if command.out is not None and stop.finished.any():
+            rows = {name: a[stop.finished] for name, a in (arrays_of(stop.partial) | known).items()}
+            save_arrays(command.out, rows, overwrite=command.overwrite, quickly=True)
+            print(
+                f"Saved {stop.finished.sum()} finished examples in {command.out}", file=sys.stderr
+            )
+        raise
+
+
+def arrays_of(result: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if isinstance(value, np.ndarray)}
+
+
+def save_arrays(
+    path: Path, arrays: Mapping[str, Any], *, overwrite: bool, quickly: bool = False
+) -> None:
     content = io.BytesIO()
-    np.savez_compressed(content, allow_pickle=False, **arrays)
+    (np.savez if quickly else np.savez_compressed)(content, allow_pickle=False, **arrays)
     write_atomically(path, content.getvalue(), overwrite=overwrite)
-
-
-def unused_folder(name: str) -> Path:
-    names = (f"{name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-    return next(path for path in map(Path, names) if not path.exists())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

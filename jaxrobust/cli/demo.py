@@ -18,7 +18,8 @@ _TARGETS, _HOLDOUT, _QUERIES = 50, 300, 40
 
 def run(command: options.Demo) -> None:
     check_seed(command.seed)
-    folder = command.out or common.unused_folder("jaxrobust-demo")
+    folder = command.out
+    assert folder is not None
     standard_file, robust_file, picture, page = paths = [folder / name for name in _FILES]
     for path in paths:
         check_writable(path, overwrite=command.overwrite)

@@ -16,7 +16,6 @@ from jaxrobust.cli import options
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.io.data import load_dataset
 from jaxrobust.io.dataset import Dataset
-from jaxrobust.io.files import check_writable
 from jaxrobust.io.models import load_model
 from jaxrobust.model import Model, as_model, with_normalization
 
@@ -44,8 +43,6 @@ def first_rows(y: np.ndarray, wanted: int) -> np.ndarray:
 
 def read_examples(command: options.Evaluation, model: Model | None) -> tuple[Dataset, np.ndarray]:
     """The examples to evaluate, and their rows in the split."""
-    if command.out is not None and not isinstance(command, options.Audit):
-        check_writable(command.out, overwrite=command.overwrite)
     if command.limit is not None:
         check_count("--limit", command.limit)
     dataset = read_split(command, command.split)
@@ -111,7 +108,8 @@ def read_model(command: options.Evaluation) -> Model:
             as_model(*found) if isinstance(found, tuple) and len(found) == 2 else as_model(found)
         )
     else:
-        model = load_model(command.model)
+        layouts = {"auto": None, "first": True, "last": False}
+        model = load_model(command.model, channels_first=layouts[command.model_channels])
     if command.mean or command.std:
         return with_normalization(model, command.mean or 0, command.std or 1)
     return model

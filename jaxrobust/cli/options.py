@@ -67,6 +67,8 @@ class Cluster:
 class Evaluation(Common):
     model: tyro.conf.Positional[Path]
     """A checkpoint, an .onnx file, or package.module:name for your own JAX model."""
+    model_channels: Literal["auto", "first", "last"] = "auto"
+    """Where an ONNX graph's input has its channels, if the graph does not show it."""
     mean: tuple[float, ...] = ()
     """Subtracted inside the model, so that eps stays in pixel units. One, or one a channel."""
     std: tuple[float, ...] = ()
@@ -219,7 +221,8 @@ class Audit(Cluster, Ball, Evaluation):
     fail_under: Number | None = None
     """Exit with status 3 if robust accuracy is below this share, such as 0.9."""
     gate: Literal["certified", "unbroken"] = "certified"
-    """The end of the bracket that --fail-under tests: the proved one, or the attacks'."""
+    """The end of the bracket that --fail-under tests: the proved one, or the attacks'.
+    The attacks' also fails on signs of masked gradients."""
     no_report: bool = False
     """Skip report.html and the extra measurements in it."""
     bfloat16: bool = False

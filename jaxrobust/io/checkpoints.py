@@ -15,7 +15,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.io.files import PathLike, write_atomically
 from jaxrobust.nets import ARCHITECTURES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "jaxrobust"
 
 # Random streams are left out: training derives them from the seed and the step.

@@ -43,7 +43,7 @@ def load_dataset(
         max_bytes: Data that would take more memory is refused before it is read.
         channels: Where a stored array has them, if its shape does not show.
         scale: The stored value of white. By default 255 for bytes, 65535 for 16 bits, else 1.
-        size: For image files: scale each to cover this (height, width), and crop the centre.
+        size: For encoded images: scale each to cover this (height, width), and crop the centre.
     """
     check_count("max_bytes", max_bytes)
     check_choice("channels", channels, get_args(Channels))
@@ -56,7 +56,7 @@ def load_dataset(
     dataset = _read(source, split, reading)
     if size is not None and dataset.x.shape[1:3] != size:
         raise InputError(
-            f"size applies to image files only, and {source} has shape {dataset.x.shape}"
+            f"size applies to encoded images only, and {source} has shape {dataset.x.shape}"
         )
     return dataset
 

@@ -8,9 +8,12 @@ import numpy as np
 
 from jaxrobust import checks
 from jaxrobust.errors import InputError
+from jaxrobust.threats import Linf
 
 MAX_BYTES = 4 * 2**30
 _CHANNEL_COUNTS = 1, 3, 4
+# By the type's white: data no brighter than this is taken to have fewer bits than its type.
+_DARKEST: dict[float, int] = {255: 16, 65535: 2**14}
 
 Channels = Literal["auto", "first", "last", "none"]
 
@@ -44,19 +47,35 @@ class Reading:
             )
 
     def inputs(self, stored: np.ndarray, name: str) -> np.ndarray:
-        return np.ascontiguousarray(self._channels_last(self.unit_range(stored, name), name))
+        x = self.unit_range(stored, name)
+        self.check_brightness(x.max(initial=0), stored.dtype, name)
+        return np.ascontiguousarray(self._channels_last(x, name))
 
     def unit_range(self, stored: np.ndarray, name: str) -> np.ndarray:
-        x = checks.check_inputs(stored, name=name)
-        full_range = stored.dtype.kind == "u" and stored.itemsize <= 2
-        scale = self.scale or (np.iinfo(stored.dtype).max if full_range else 1)
+        x, scale = checks.check_inputs(stored, name=name), self._white(stored.dtype)
         if x.size and (x.min() < 0 or x.max() > scale):
-            raise InputError(
-                f"{name} holds {stored.dtype.name} values in [{x.min()!s}, {x.max()!s}], outside "
-                f"[0, {scale:g}], so their scale is unknown: store them from 0, and give the value "
-                "of white as scale, such as 255"
-            )
+            if not checks.is_in_box(x, Linf(0, (0, scale))).all():
+                raise InputError(
+                    f"{name} holds {stored.dtype.name} values in [{x.min()!s}, {x.max()!s}], "
+                    f"outside [0, {scale:g}], so their scale is unknown: store them from 0, and "
+                    "give the value of white as scale, such as 255"
+                )
+            x = x.clip(0, np.float32(scale))
         return x if scale == 1 else np.divide(x, np.float32(scale), out=None if x is stored else x)
+
+    def check_brightness(self, brightest: float, dtype: np.dtype, name: Any) -> None:
+        """Integers often use only their lowest bits, and would then be read as nearly black."""
+        white = self._white(dtype)
+        if self.scale is None and 0 < round(brightest * white) <= _DARKEST.get(white, 0):
+            raise InputError(
+                f"{name} holds {dtype.name} values of at most {brightest * white:.0f}, so their "
+                f"scale is unknown: give the value of white as scale, which is {white:g} if they "
+                "really are that dark"
+            )
+
+    def _white(self, dtype: np.dtype) -> float:
+        full_range = dtype.kind == "u" and dtype.itemsize <= 2
+        return self.scale or (np.iinfo(dtype).max if full_range else 1)
 
     def _channels_last(self, x: np.ndarray, name: str) -> np.ndarray:
         channels = self.channels

@@ -1,22 +1,21 @@
 """A folder of images per class, in torchvision's order: names sorted by code point."""
 
-import contextlib
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from jaxrobust.errors import InputError
+from jaxrobust.io import images
 from jaxrobust.io.dataset import Dataset, Reading
 
-_FORMATS = "PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"
 _NOT_IMAGES = {".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
-_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"}
 
 
 def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
@@ -28,22 +27,28 @@ def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
         labels += [label] * len(found)
     if not files:
         raise InputError(f"{folder} has no IDX files, and no folders of images, one per class")
-    for entry in folder.iterdir():
-        if _is_visible(entry.name) and entry.suffix.lower() in Image.registered_extensions():
-            raise InputError(f"{entry} is in no class folder, so its label is unknown")
+    if loose := next(_loose_images(folder), None):
+        raise InputError(f"{loose} is in no class folder, so its label is unknown")
 
-    sizes, grey = zip(*(_inspect(file, reading) for file in files), strict=True)
-    for file, size in zip(files, sizes, strict=True):
-        if size != sizes[0] and reading.size is None:
-            raise InputError(
-                f"{file} is {size[0]}x{size[1]} pixels and {files[0]} is "
-                f"{sizes[0][0]}x{sizes[0][1]}: give a size to fit them to"
-            )
-    shape = len(files), *(reading.size or sizes[0]), 1 if all(grey) else 3
-    reading.check_size(folder, shape)
-    x = np.empty(shape, np.float32)
+    grey = [images.is_grey(file, reading) for file in files]
+    # A header need not tell which way up an image is, so the first one's pixels give the size.
+    size = reading.size or images.decode(files[0]).shape[:2]
+    reading.check_size(folder, shape := (len(files), *size, 1 if all(grey) else 3))
+    x, brightest = np.empty(shape, np.float32), dict[np.dtype, float]()
     for row, file in enumerate(files):
-        x[row] = _decode(file, reading)
+        stored = images.decode(file)
+        pixels = reading.unit_range(stored, str(file))
+        brightest[stored.dtype] = max(brightest.get(stored.dtype, 0), pixels.max())
+        if reading.size is None and pixels.shape[:2] != size:
+            raise InputError(
+                f"{file} is {pixels.shape[0]}x{pixels.shape[1]} pixels and {files[0]} is "
+                f"{size[0]}x{size[1]}: give a size to fit them to"
+            )
+        x[row] = pixels if reading.size is None else images.fitted(pixels, reading.size)
+    for dtype, value in brightest.items():
+        # Image files of bytes are made to be looked at, unless they are masks of 0 and 1.
+        if dtype != np.uint8 or value < 1.5 / 255:
+            reading.check_brightness(value, dtype, folder)
     # Among grey files, one that was saved as RGB does not make the data set coloured.
     if any(grey) and all((image == image[..., :1]).all() for image in x):
         x = np.ascontiguousarray(x[..., :1])
@@ -68,16 +73,68 @@ def _subfolders(folder: Path) -> list[str]:
     )
 
 
+def _loose_images(folder: Path) -> Iterator[Path]:
+    suffixes = Image.registered_extensions()
+    return (e for e in folder.iterdir() if _is_visible(e.name) and e.suffix.lower() in suffixes)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often leaves its folders inside one more."""
+    while len(names := _subfolders(folder)) == 1 and not any(_loose_images(folder)):
+        inner = folder / names[0]
+        if _split_named(inner.name) and not _split_named(folder.name):
+            break
+        if not _subfolders(inner) or any(_loose_images(inner)):
+            break
+        folder = inner
+    return folder
+
+
+def _split_named(name: str) -> str | None:
+    """The split that a name such as training_set, seg_test or TrainImages speaks of."""
+    words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    stems = (word.removesuffix("set").removesuffix("data") for word in words)
+    found = {_SPLITS[stem] for stem in stems if stem in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def _splits_of(root: Path) -> dict[str, Path]:
+    """By folder name. A class may be called "train", but then it holds images and not folders."""
+    names = _subfolders(root)
+    named = [name for name in names if _split_named(name)]
+    splits = {name: _unwrapped(root / name) for name in named if _subfolders(root / name)}
+    beside_classes = any(any(_loose_images(root / name)) for name in names if name not in named)
+    if beside_classes:
+        return {name: folder for name, folder in splits.items() if name.lower() in _SPLITS}
+    if not splits and names == named and len({*map(_split_named, named)}) > 1:
+        raise InputError(f"{root} has splits, but no folders of images in them, one per class")
+    return splits
+
+
+def _check_classes_come_first(root: Path) -> None:
+    inner = {tuple(_subfolders(root / name)) for name in _subfolders(root)}
+    if len(inner) == 1 and len(names := inner.pop()) > 1 and len(_subfolders(root)) > 1:
+        raise InputError(
+            f"every folder in {root} holds {', '.join(names[:3])}, so which level names the "
+            "classes is unknown: give the folder of the classes, with the images directly in them"
+        )
+
+
 def _split_folder(root: Path, split: str) -> Path:
     """A folder with no splits serves as any."""
-    splits = {_SPLITS[n.lower()]: root / n for n in _subfolders(root) if n.lower() in _SPLITS}
-    # A class may be called "train", but then it holds images and not folders.
-    splits = {name: folder for name, folder in splits.items() if _subfolders(folder)}
-    if not splits:
+    root = _unwrapped(root)
+    if not (splits := _splits_of(root)):
+        _check_classes_come_first(root)
         return root
-    chosen = splits.get(_SPLITS.get(split, split))
-    if chosen is None:
+    wanted = _SPLITS.get(split, split)
+    found = [split] if split in splits else [n for n in splits if _split_named(n) == wanted]
+    if not found:
         raise InputError(f"{root} has no {split} split, only {', '.join(splits)}")
+    if len(found) > 1:
+        raise InputError(
+            f"{root} has several {split} splits: give {' or '.join(found)} as the split"
+        )
+    chosen = splits[found[0]]
     for other in splits.values():
         if lacking := sorted(set(_subfolders(other)) - set(_subfolders(chosen))):
             raise InputError(
@@ -93,48 +150,3 @@ def _files_under(folder: Path) -> Iterator[Path]:
             hidden = not all(map(_is_visible, file.relative_to(folder).parts))
             if not hidden and file.suffix.lower() not in _NOT_IMAGES:
                 yield file
-
-
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{file} is damaged, or is not one of {', '.join(_FORMATS)}: {error}"
-        ) from error
-
-
-def _inspect(file: Path, reading: Reading) -> tuple[tuple[int, int], bool]:
-    """The upright height and width, and whether the file is grey."""
-    with _opened(file) as image:
-        reading.check_size(file, (*image.size, len(image.getbands())))
-        # Phones store a preview as a second frame of a JPEG.
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            raise InputError(f"{file} has several frames, so which one is meant is unknown")
-        # The base class reads the header alone, where PNG's would decode the pixels.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        turned &= image.format != "TIFF"  # Its size is already the upright one.
-        grey = image.mode in _GREY_MODES
-        if image.mode == "P":
-            grey = not np.ptp(np.asarray(image.convert("RGBA"))[..., :3], axis=-1).any()
-        return (image.width, image.height) if turned else (image.height, image.width), grey
-
-
-def _decode(file: Path, reading: Reading) -> np.ndarray:
-    with _opened(file) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
-        raise InputError(
-            f"{file} has transparent pixels, whose colour is unknown: flatten it first"
-        )
-    if image.mode not in _GREY_MODES - {"1", "LA"}:
-        image = image.convert("RGBA").convert("L" if image.mode in _GREY_MODES else "RGB")
-    pixels = np.atleast_3d(reading.unit_range(np.array(image), str(file)))
-    pixels = pixels if np.ptp(pixels, axis=-1).any() else pixels[..., :1]
-    if reading.size is None:
-        return pixels
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0))
-    fitted = [ImageOps.fit(p, reading.size[::-1], Image.Resampling.BILINEAR) for p in planes]
-    return np.dstack([np.asarray(plane) for plane in fitted]).clip(0, 1)

@@ -12,6 +12,7 @@ from jaxrobust.model import Model, as_model, evaluation_view
 from jaxrobust.nets import ARCHITECTURES
 
 _PICKLES = ".pt", ".pth", ".pkl", ".pickle", ".joblib"
+_OTHER_FRAMEWORKS = ".keras", ".h5", ".hdf5", ".pb", ".tflite"
 
 
 def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> None:
@@ -49,11 +50,16 @@ def load_model(path: PathLike, *, channels_first: bool | None = None) -> Model:
     """Load a checkpoint of a built-in network, or an .onnx file, ready to attack.
 
     The model always takes channels-last data. `channels_first` states an ONNX graph's own layout,
-    for the rare graph whose operators and shape do not show it.
+    for a graph whose operators and shape do not show it.
     """
     path = Path(path).expanduser()
     if path.suffix.lower() in _PICKLES:
         raise InputError(f"{path} is a pickle, which could run code: export the model to ONNX")
+    if path.suffix.lower() in _OTHER_FRAMEWORKS:
+        raise InputError(
+            f"{path} is in a format of Keras or TensorFlow, which is not read: export the model to "
+            "ONNX, or load it in Python and pass a JAX function"
+        )
     if path.suffix.lower() != ".onnx" or not path.is_file():
         return as_model(load_net(path))
     try:

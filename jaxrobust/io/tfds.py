@@ -4,14 +4,16 @@ import importlib.util
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import google_crc32c
 import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from jaxrobust import checks
 from jaxrobust.errors import InputError
+from jaxrobust.io import images
 from jaxrobust.io.dataset import Dataset, Reading
 
 _LONGEST_RECORD = 2**31
@@ -42,21 +44,27 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
     if count < 0:
         raise InputError(f"the split {split} ends before it starts; give both ends in one unit")
     shape = info.features[keys[0]].shape
+    fit = reading.size if isinstance(shape, tuple) and len(shape) == 3 else None
+    shape = shape if fit is None else (*fit, shape[2])
     if not isinstance(shape, tuple) or None in shape:
-        raise InputError(f"the inputs of {source} have no one shape: {shape}")
+        raise InputError(f"the inputs of {source} have no one shape: {shape}; images need a size")
     reading.check_size(source, (count, *shape))
     if info.file_format == tfds.core.FileFormat.TFRECORD:
         records = (record for part in instructions for record in _records(part))
         examples = map(info.features.deserialize_example_np, records)
     else:
         examples = iter(builder.as_data_source(split))
-    stored, labels = np.empty((count, *shape), info.features[keys[0]].np_dtype), []
+    stored, labels = np.empty((count, *shape), "f4" if fit else info.features[keys[0]].np_dtype), []
     for row, example in enumerate(examples):
-        stored[row] = np.reshape(example[keys[0]], shape)
+        if fit is None:
+            stored[row] = np.reshape(example[keys[0]], shape)
+        else:
+            pixels = reading.unit_range(np.atleast_3d(example[keys[0]]), str(source))
+            stored[row] = images.fitted(pixels, fit)
         labels.append(example[keys[1]])
     y = checks.check_labels(labels, count, name=f"the labels of {source}")
     names = tuple(getattr(info.features[keys[1]], "names", ()))
-    return Dataset(reading.inputs(stored, str(source)), y, names or None)
+    return Dataset(stored if fit else reading.inputs(stored, str(source)), y, names or None)
 
 
 def _prepared(name: str) -> Any:
@@ -84,9 +92,18 @@ def _records(part: Any) -> Iterator[bytes]:
     """TFRecord is TFDS's default format, which it reads only through TensorFlow."""
     with open(part.filename, "rb") as file:
         for index in range(part.examples_in_shard if part.take < 0 else part.skip + part.take):
-            header = file.read(12)
-            length = struct.unpack("<Q4x", header)[0] if len(header) == 12 else _LONGEST_RECORD + 1
-            if length > _LONGEST_RECORD or len(record := file.read(length + 4)) < length + 4:
+            (length,) = struct.unpack("<Q", _checked(file, 8))
+            if length > _LONGEST_RECORD:
                 raise InputError(f"{part.filename} is truncated or damaged")
+            record = _checked(file, length)
             if index >= part.skip:
-                yield record[:length]
+                yield record
+
+
+def _checked(file: BinaryIO, length: int) -> bytes:
+    """That many bytes, which are followed by their CRC-32C in TFRecord's rotated form."""
+    content, stored = file.read(length), file.read(4)
+    crc = google_crc32c.value(content)
+    if stored != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):
+        raise InputError(f"{file.name} is truncated or damaged: a checksum does not match")
+    return content

@@ -8,9 +8,9 @@ from jaxrobust import certify, metrics, transforms
 from jaxrobust.arrays import evenly_spaced
 from jaxrobust.attacks import FMN
 from jaxrobust.auditing import Audit
+from jaxrobust.errors import NoGradient
 from jaxrobust.evaluate import run_attack
 from jaxrobust.model import Model
-from jaxrobust.rewrites import with_straight_through
 
 RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
@@ -41,9 +41,11 @@ def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | N
     if audit.threat.eps.ndim or audit.threat.eps == 0:
         return None
     rows = evenly_spaced(len(x), int(np.clip(_CURVE_FEATURES // x[0].size, 8, 256)))
-    wider = audit.threat.with_eps(2 * audit.threat.eps)
-    model = with_straight_through(model, x) or model
-    result = run_attack(model, x[rows], audit.y[rows], wider, FMN(60), seed=audit.seed)
+    wider = audit.threat.take(rows, x.shape).with_eps(2 * audit.threat.eps)
+    try:
+        result = run_attack(model, x[rows], audit.y[rows], wider, FMN(60), seed=audit.seed)
+    except NoGradient:
+        return None
     known = np.minimum(wider.norm(audit.x_adv[rows] - x[rows]), audit.threat.eps)
     np.minimum(result.distance, np.where(audit.broken[rows], known, np.inf), out=result.distance)
     eps = np.linspace(0, 1, 201, dtype=np.float32) * wider.eps

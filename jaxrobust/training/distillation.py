@@ -1,7 +1,7 @@
 """Teach a student a teacher's outputs. These objectives take the teacher's logits as `y`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ class Distillation:
 
     label_weight: float = 0.5
     temperature: float = 4.0
+    takes_logits: ClassVar[bool] = True
 
     def __call__(self, net: Any, x: Array, y: Any, key: Array, strength: Array) -> Array:
         teacher_logits, labels = y if isinstance(y, tuple) else (y, y.argmax(axis=1))
@@ -31,6 +32,8 @@ class Distillation:
 @dataclass(frozen=True)
 class LogitMatching:
     """The squared error of centred logits: distillation's limit at a high temperature."""
+
+    takes_logits: ClassVar[bool] = True
 
     def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
         return jnp.var(training_logits(net, x) - y, axis=1)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust import losses
-from jaxrobust.certify.propagation.graph import Affine, Step, read_model
-from jaxrobust.certify.propagation.intervals import all_intervals
+from jaxrobust import heads, losses
+from jaxrobust.certify.propagation.graph import read_steps
+from jaxrobust.certify.propagation.intervals import Intervals
+from jaxrobust.certify.propagation.steps import Affine, Step
 from jaxrobust.errors import InputError
 from jaxrobust.model import Model, as_model
 from jaxrobust.threats import Threat
@@ -48,8 +49,9 @@ def interval_leads(model: Model, x: Array, y: Array, threat: Threat) -> Array:
 
     The layers after the last maximum are linear, so each lead is taken exactly at its worst corner.
     """
-    steps = read_model(model, x)
-    known = all_intervals(steps, x, threat, allowance=0.0)
+    head = heads.read_head(model.apply, model.params, x)
+    steps = read_steps(head, model.params, x, rounding=False)
+    known = Intervals.of(steps, x, threat, rounding=False).known
     sources = [step for step in steps if not isinstance(step, Affine)]
 
     def lead(rival: Array) -> Array:

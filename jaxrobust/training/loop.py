@@ -1,27 +1,25 @@
 """The training loop: checks, shuffling, progress and checkpoints round `train_step`."""
 
+import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
-import jax
-import numpy as np
 import optax
 from flax import nnx
 
 from jaxrobust import checks, devices
 from jaxrobust.arrays import fingerprint
 from jaxrobust.batching import progress_bar
-from jaxrobust.errors import InputError, TrainingDiverged, check_count, check_positive, check_seed
+from jaxrobust.errors import InputError, check_count, check_positive, check_seed
 from jaxrobust.io import checkpoints
-from jaxrobust.io.files import PathLike, check_writable
-from jaxrobust.model import Model, as_model
+from jaxrobust.io.files import PathLike, claimed
+from jaxrobust.model import as_model
 from jaxrobust.training.objectives import Objective, Standard
-from jaxrobust.training.resume import flatten_settings, resume_run, save_run
-from jaxrobust.training.sharded import Trainer
+from jaxrobust.training.resume import RunFile
+from jaxrobust.training.run import Run
 from jaxrobust.training.step import Recipe, TrainState
 from jaxrobust.transforms import checked_transform
 
@@ -60,7 +58,7 @@ def train(
         ramp_epochs: eps grows linearly from 0 over this many epochs.
         augment: A `transform(key, one_input)`, drawn afresh for each example at each step.
         bfloat16: Run matrix products and convolutions in it. The weights stay float32.
-        checkpoint: A file written after each epoch, and every `checkpoint_seconds` within one.
+        checkpoint: A file written after each epoch, every `checkpoint_seconds`, and on Ctrl-C.
         resume: Continue from `checkpoint` if it exists. The other arguments must be the same.
         on_epoch: Called with the epoch (from 1), its mean loss and the network.
 
@@ -98,54 +96,31 @@ def train(
     elif learning_rate is not None:
         raise InputError("give learning_rate or optimizer, not both")
 
-    state = TrainState.create(net, optimizer)
-    saved_step = None
-    if checkpoint is not None:
-        check_writable(checkpoint, overwrite=overwrite or resume)
-        settings["architecture"] = checkpoints.describe_architecture(net)
-        settings["augment"] = None if augment is None else augment.settings()
-        settings["data"] = fingerprint((x, y))
-        settings["initial_weights"] = fingerprint(checkpoints.weights_of(net))
-        settings = flatten_settings("", settings)
-        if resume and Path(checkpoint).exists():
-            state = resume_run(checkpoint, state, settings)
-            saved_step = int(state.step)
-            if saved_step > total:
-                raise InputError(f"{checkpoint} is already past epoch {epochs}")
-    elif resume:
+    if resume and checkpoint is None:
         raise InputError("resume needs the checkpoint to resume from")
 
-    first, saved_at = int(state.step), time.monotonic()
-    devices.check_same(checkpoint=first, weights=state.params, data=(x, y), seed=seed)
-    devices.check_same(settings=(recipe, epochs, batch_size, learning_rate or 0))
-    trainer = Trainer(state, recipe, seed)
-    with progress_bar(total - first, "train", progress, "step") as bar, devices.losing_a_process():
-        for epoch in range(first // per_epoch, epochs):
-            batches = _shuffled_batches(len(x), batch_size, seed, epoch)
-            losses, running = [], []
-            for step in range(max(first, epoch * per_epoch) + 1, (epoch + 1) * per_epoch + 1):
-                rows = batches[(step - 1) % per_epoch]
-                running.append(trainer.step(x[rows], y[rows]))
-                due = step % per_epoch == 0 or time.monotonic() - saved_at >= checkpoint_seconds
-                # One step stays under way, so that the device does not wait for the host.
-                while len(running) > (0 if due else 1):
-                    losses.append(float(running.pop(0)))
-                    if not math.isfinite(losses[-1]):
-                        raise _diverged(step - len(running), checkpoint, saved_step)
-                    bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-                if due:
-                    if not _is_healthy(state := trainer.state, x[rows]):
-                        raise _diverged(step, checkpoint, saved_step)
-                    if checkpoint is not None:
-                        replacing = overwrite or saved_step is not None
-                        save_run(checkpoint, state, settings, overwrite=replacing)
-                        saved_step = step
-                    saved_at = time.monotonic()
-                bar.update()
-            if on_epoch is not None:
-                on_epoch(epoch + 1, float(np.mean(losses)), state.net)
+    state, file = TrainState.create(net, optimizer), None
+    claim = claimed(checkpoint, overwrite=overwrite or resume) if checkpoint else nullcontext()
+    with claim as path:
+        if path is not None:
+            settings["architecture"] = checkpoints.describe_architecture(net)
+            settings["augment"] = None if augment is None else augment.settings()
+            settings["data"] = fingerprint((x, y))
+            file = RunFile(path, net, settings, overwrite=overwrite)
+            state = file.resume(state) if resume and path.exists() else state
+            if int(state.step) > total:
+                raise InputError(f"{checkpoint} is already past epoch {epochs}")
+        devices.check_same(checkpoint=int(state.step), weights=state.params, data=(x, y), seed=seed)
+        devices.check_same(settings=(recipe, epochs, batch_size, learning_rate or 0))
+        run = Run(state, recipe, (x, y), batch_size, seed, file, checkpoint_seconds)
+        bar = progress_bar(total - int(state.step), "train", progress, "step")
+        with bar, devices.losing_a_process(), run.saving_if_interrupted():
+            for epoch in range(int(state.step) // per_epoch, epochs):
+                loss = run.epoch(epoch, bar)
+                if on_epoch is not None:
+                    on_epoch(epoch + 1, loss, run.state.net)
     devices.wait_for_all()
-    return state.net
+    return run.state.net
 
 
 def _check_data(net: nnx.Module, x: Any, y: Any, objective: Objective) -> tuple[Any, Any]:
@@ -157,32 +132,17 @@ def _check_data(net: nnx.Module, x: Any, y: Any, objective: Objective) -> tuple[
     x = checks.check_inputs(x, threat)
     if threat is not None:
         checks.check_finite_eps(threat, "training")
-        if threat.eps.ndim:
-            raise InputError("training takes one eps for all examples")
+        by_rows = threat.eps.ndim or threat.varies_by_example(x.shape)
+        if by_rows and not dataclasses.is_dataclass(objective):
+            raise InputError("an objective must be a dataclass for its threat to hold arrays")
     check_count("the number of training examples", len(x))
-    return x, checks.check_labels(y, len(x), checks.check_model(as_model(net), x))
+    classes = checks.check_model(as_model(net), x)
+    if getattr(objective, "takes_logits", False):
+        return x, checks.check_logits(y, len(x), classes)
+    return x, checks.check_labels(y, len(x), classes)
 
 
 @functools.lru_cache(maxsize=32)
 def _cosine_adam(learning_rate: float, steps: int) -> optax.GradientTransformation:
     """Cached, because a new optimiser object would compile the step again."""
     return optax.adam(optax.cosine_decay_schedule(learning_rate, steps))
-
-
-def _shuffled_batches(count: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """Every example once. The last batch is filled from the first, so batch norm sees real data."""
-    order = np.random.RandomState([seed, epoch]).permutation(count)  # NumPy never changes this one
-    return np.resize(order, (math.ceil(count / batch_size), batch_size))
-
-
-_logits = jax.jit(Model.__call__)
-
-
-def _is_healthy(state: TrainState, x: np.ndarray) -> bool:
-    leaves = jax.tree.leaves((state.params, state.statistics))
-    return all(np.isfinite(leaf).all() for leaf in (*leaves, _logits(as_model(state.net), x)))
-
-
-def _diverged(step: int, checkpoint: PathLike | None, saved_step: int | None) -> TrainingDiverged:
-    kept = "" if saved_step is None else f"; {checkpoint} keeps the last good step, {saved_step}"
-    return TrainingDiverged(f"training diverged at step {step}: lower the learning rate{kept}")

@@ -5,14 +5,16 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 
-from jaxrobust import linear, losses
+from jaxrobust import heads, linear, losses
 from jaxrobust.arrays import example_keys
-from jaxrobust.attacks import PGD, Problem
+from jaxrobust.attacks import PGD, Attack, Problem
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.model import as_model, checked_logits, mode_flags
+from jaxrobust.model import as_model, mode_flags
 from jaxrobust.nets import LogisticRegression
+from jaxrobust.searchable import searchable
 from jaxrobust.threats import Threat
 
 
@@ -33,16 +35,23 @@ class Standard:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SaddlePoint:
-    """Cross-entropy on the batch as PGD perturbs it (Madry et al., arXiv:1706.06083)."""
+    """Cross-entropy on the batch as an attack perturbs it (Madry et al., arXiv:1706.06083)."""
 
     threat: Threat
-    attack: PGD = field(default=PGD(4, relative_step=0.5))
+    attack: Attack = field(default=PGD(4, relative_step=0.5))
+
+    def check(self) -> None:
+        if not isinstance(self.attack, Attack):
+            raise InputError(f"expected an attack such as attacks.PGD(4), got {self.attack!r}")
 
     def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
-        problem = pose(net, x, y, self.threat, key, strength)
-        objective = problem.objective(self.attack.loss)
-        x_adv = self.attack.perturb(objective, x, problem.threat, problem.keys)
-        return losses.cross_entropy(training_logits(net, x_adv), y)
+        problem, units = pose(net, x, y, self.threat, key, strength).evened()
+        if isinstance(self.attack, PGD):
+            objective = problem.objective(self.attack.loss)
+            x_adv = self.attack.perturb(objective, x, problem.threat, problem.keys)
+        else:
+            x_adv = problem.feasible(self.attack.search(problem)[0])
+        return losses.cross_entropy(training_logits(net, units.actual(x_adv)), y)
 
 
 def FastAdversarial(threat: Threat) -> SaddlePoint:
@@ -64,17 +73,19 @@ class TRADES:
 
     def check(self) -> None:
         check_positive("beta", self.beta, zero=True)
+        if not isinstance(self.attack, PGD):
+            raise InputError("TRADES needs PGD as its attack, which can ascend any objective")
         if not self.attack.random_start:
             raise InputError("TRADES needs a random start: at x its divergence has no gradient")
 
     def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
-        problem = pose(net, x, y, self.threat, key, strength)
+        problem, units = pose(net, x, y, self.threat, key, strength).evened()
         reference = problem.model(x)
 
         def divergence(x_adv: Array) -> tuple[Array, Array]:
             return losses.kl_divergence(reference, problem.model(x_adv)), jnp.zeros(len(x), bool)
 
-        x_adv = self.attack.perturb(divergence, x, problem.threat, problem.keys)
+        x_adv = units.actual(self.attack.perturb(divergence, x, problem.threat, problem.keys))
         clean, attacked = training_logits(net, x), training_logits(net, x_adv)
         return losses.cross_entropy(clean, y) + self.beta * losses.kl_divergence(clean, attacked)
 
@@ -98,11 +109,20 @@ class RobustLogistic:
 
 def training_logits(net: Any, x: Array) -> Array:
     """Call the module itself, so that dropout draws and batch statistics move."""
-    return checked_logits(net(x, **mode_flags(net, training=True)), x)
+    graph, state = nnx.split(net)
+
+    def call(state: nnx.State, x: Array) -> tuple[Array, nnx.State]:
+        copy = nnx.merge(graph, state, copy=True)
+        return copy(x, **mode_flags(copy, training=True)), nnx.state(copy, nnx.Not(nnx.Param))
+
+    head = heads.read_head(call, state, x, aux=True)
+    cut = head.run(head.for_callers, (state, x))
+    nnx.update(net, cut.aux)
+    return cut.logits
 
 
 def pose(net: Any, x: Array, y: Array, threat: Threat, key: Array, strength: Array) -> Problem:
     """The inner attack: on the network in evaluation mode, with no gradient to its weights."""
-    model = lax.stop_gradient(as_model(net))
+    model = lax.stop_gradient(searchable(as_model(net)))
     keys = example_keys(key, jnp.arange(len(x)))
     return Problem(model, x, y, None, threat.with_eps(threat.eps * strength), keys)

@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxrobust.arrays import fingerprint
 from jaxrobust.errors import InputError
 from jaxrobust.io import checkpoints
-from jaxrobust.io.files import PathLike
 from jaxrobust.threats import Threat
 from jaxrobust.training.step import TrainState
 
@@ -31,36 +32,81 @@ def flatten_settings(name: str, value: Any) -> dict[str, Any]:
     return {name: json.loads(json.dumps(value, default=_name_of))}
 
 
-def save_run(
-    path: PathLike, state: TrainState, settings: dict[str, Any], *, overwrite: bool
-) -> None:
-    checkpoints.write_checkpoint(
-        path,
-        state.net,
-        optimizer_state=state.optimizer_state,
-        training={"step": int(state.step), "settings": settings},
-        overwrite=overwrite,
+class RunFile:
+    """The checkpoint of the run that these settings and this starting network describe."""
+
+    def __init__(
+        self, path: Path, start: nnx.Module, settings: dict[str, Any], *, overwrite: bool
+    ) -> None:
+        self.path, self.overwrite = path, overwrite
+        self.saved_step: int | None = None
+        self.start, self.settings = checkpoints.weights_of(start), flatten_settings("", settings)
+        self.sketch = _sketch(self.start)
+
+    def save(self, state: TrainState) -> None:
+        checkpoints.write_checkpoint(
+            self.path,
+            state.net,
+            optimizer_state=state.optimizer_state,
+            training={"step": int(state.step), "settings": self.settings, "start": self.sketch},
+            overwrite=self.overwrite or self.saved_step is not None,
+        )
+        self.saved_step = int(state.step)
+
+    def resume(self, start: TrainState) -> TrainState:
+        checkpoint = checkpoints.open_checkpoint(self.path)
+        try:
+            run = checkpoint.metadata["training"]
+            step, settings = int(run["step"]), dict(run["settings"])
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{self.path} holds no training run to resume") from None
+        version_1_hash = settings.pop("initial_weights", None)
+        # Only the saved names are compared, so that a later release may add settings.
+        for name, saved in settings.items():
+            if self.settings.get(name) != saved:
+                raise InputError(
+                    f"cannot resume {self.path}: it was trained with {name} = {saved}, "
+                    f"and this run has {self.settings.get(name)}"
+                )
+        weights = checkpoint.restore("net", self.start)
+        if version_1_hash is None:
+            same_start = _sketches_agree(run.get("start", []), self.sketch)
+        else:
+            same_start = version_1_hash == fingerprint(self.start) or _resembles(
+                weights, self.start
+            )
+        if not same_start:
+            raise InputError(f"cannot resume {self.path}: it began with other initial_weights")
+        state = TrainState.create(checkpoints.with_weights(start.net, weights), start.optimizer)
+        optimizer_state = checkpoint.restore("optimizer", state.optimizer_state)
+        self.saved_step = step
+        return dataclasses.replace(state, optimizer_state=optimizer_state, step=jnp.int32(step))
+
+
+def _sketch(weights: Any) -> list[list[float]]:
+    """Each tensor's length, and its shadows on fixed directions.
+
+    A hash would not do: one seed gives weights that differ in their last bits from CPU to CPU.
+    """
+    sketch = []
+    for leaf in jax.tree.leaves(weights):
+        values = np.asarray(leaf, np.float64).ravel()
+        shadows = [values @ np.cos(pace * np.arange(len(values))) for pace in (0, 1, 2**0.5)]
+        sketch.append([float(np.linalg.norm(values)), *map(float, shadows)])
+    return sketch
+
+
+def _sketches_agree(a: list[list[float]], b: list[list[float]]) -> bool:
+    return len(a) == len(b) and all(
+        np.allclose(one, other, 0, 1e-4 * other[0]) for one, other in zip(a, b, strict=True)
     )
 
 
-def resume_run(path: PathLike, start: TrainState, settings: dict[str, Any]) -> TrainState:
-    checkpoint = checkpoints.open_checkpoint(path)
-    try:
-        run = checkpoint.metadata["training"]
-        step, saved_settings = int(run["step"]), dict(run["settings"])
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{path} holds no training run to resume") from None
-    # Only the saved names are compared, so that a later release may add settings.
-    for name, saved in saved_settings.items():
-        if settings.get(name) != saved:
-            raise InputError(
-                f"cannot resume {path}: it was trained with {name} = {saved}, "
-                f"and this run has {settings.get(name)}"
-            )
-    weights = checkpoint.restore("net", checkpoints.weights_of(start.net))
-    state = TrainState.create(checkpoints.with_weights(start.net, weights), start.optimizer)
-    optimizer_state = checkpoint.restore("optimizer", state.optimizer_state)
-    return dataclasses.replace(state, optimizer_state=optimizer_state, step=jnp.int32(step))
+def _resembles(trained: Any, start: Any) -> bool:
+    """Trained kernels stay correlated with the random ones they began as, and with no others."""
+    pairs = zip(jax.tree.leaves(trained), jax.tree.leaves(start), strict=True)
+    products = [np.ravel(np.float64(a) * np.float64(b)) for a, b in pairs if np.ndim(a) > 1]
+    return bool(sum(map(np.sum, products)) > 5 * np.sqrt(sum(part @ part for part in products)))
 
 
 def _name_of(value: Any) -> str:

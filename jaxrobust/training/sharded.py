@@ -1,5 +1,6 @@
 """`train_step` with each batch split over every device of every process."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxrobust import devices
+from jaxrobust.arrays import take_rows
+from jaxrobust.threats import Threat
 from jaxrobust.training.step import Recipe, TrainState, train_step
 
 
@@ -17,23 +20,21 @@ class Trainer:
 
     def __init__(self, state: TrainState, recipe: Recipe, seed: int) -> None:
         self._mesh = devices.global_mesh()
-        self._state, self._recipe, self._seed = devices.place(
+        self.state, self._recipe, self._seed = devices.place(
             (state, recipe, np.uint32(seed)), self._mesh
         )
 
-    @property
-    def state(self) -> TrainState:
-        """Needs no other process, so each may ask at its own time."""
-        return devices.unplaced(self._state)
+    def step(self, x: np.ndarray, y: np.ndarray, threat: Threat | None) -> Array:
+        """Start on one batch, and return its loss without waiting for it.
 
-    def step(self, x: np.ndarray, y: np.ndarray) -> Array:
-        """Start on one batch, and return its loss without waiting for it."""
-        mesh, batch = self._mesh, (x, y)
+        A `threat` has a row for each example, and replaces the objective's.
+        """
+        mesh, batch = self._mesh, (x, y, threat)
         if mesh is not None:
             # Arrays can only be sent in equal shares. The step drops the extra rows again.
             rows = np.arange(len(x) + -len(x) % mesh.size) % len(x)
-            batch = devices.place((x[rows], y[rows]), mesh, devices.ROWS)
-        self._state, loss = _step(mesh, len(x), self._state, self._recipe, batch, self._seed)
+            batch = devices.place(take_rows(batch, rows), mesh, devices.ROWS)
+        self.state, loss = _step(mesh, len(x), self.state, self._recipe, batch, self._seed)
         return loss
 
 
@@ -46,5 +47,8 @@ def _step(
             tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, spec))
         )
 
-    x, y = kept([part[:count] for part in batch], devices.ROWS)
+    x, y, threat = kept(take_rows(batch, slice(count)), devices.ROWS)
+    if threat is not None:
+        objective: Any = recipe.objective
+        recipe = replace(recipe, objective=replace(objective, threat=threat))
     return kept(train_step(state, recipe, x, y, jax.random.key(seed)), devices.WHOLE)

@@ -64,6 +64,11 @@ class Recipe:
     bfloat16: bool = field(default=False, metadata={"static": True})
     """Round the operands of products and convolutions. Weights and their updates stay float32."""
 
+    def __post_init__(self) -> None:
+        is_pytree = not jax.tree_util.all_leaves([self.objective])
+        if callable(self.objective) and not is_pytree:
+            object.__setattr__(self, "objective", jax.tree_util.Partial(self.objective))
+
 
 @jax.jit
 def train_step(

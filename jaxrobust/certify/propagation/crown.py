@@ -14,14 +14,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxrobust import jaxprs
-from jaxrobust.certify.propagation.graph import Affine, Maximum, Step
-from jaxrobust.certify.propagation.intervals import (
-    ALLOWANCE,
-    Interval,
-    input_interval,
-    step_interval,
-)
+from jaxrobust import tracing
+from jaxrobust.arrays import inner
+from jaxrobust.certify.propagation.intervals import WIDER_BALL, Interval, Intervals
+from jaxrobust.certify.propagation.rounding import UNIT, gamma
+from jaxrobust.certify.propagation.steps import Affine, Maximum, Step
 from jaxrobust.threats import Threat
 
 _NEURONS_AT_ONCE = 32
@@ -37,72 +34,82 @@ class Bounds:
     threat: Threat
 
     def lowest(self, output: Step, weights: Array, slopes: dict[Step, Array] | None) -> Array:
-        """A lower bound on sum(weights * output).
+        """A lower bound on sum(weights * output), for weights of 0 but for a 1, a -1 or both.
 
         `slopes` overrides CROWN's choice for some maxima. With None, intervals take over at the
-        first maximum on the way back.
+        first maximum on the way back. The bound is the value at the anchors less a sum of costs.
         """
-        pending, total = {output: weights}, jnp.float32(0)
-        for step in reversed(jaxprs.in_order(output)):
+        at_anchor, graph = inner(weights, self.known[output].anchor), tracing.in_order(output)
+        pending, cost = {output: weights}, 2 * UNIT * jnp.abs(at_anchor)
+        for step in reversed(graph):
             if step not in pending:
                 continue
             weights, interval = pending.pop(step), self.known[step]
-            if interval.noise is not None:
-                total -= _dot(jnp.abs(weights), interval.noise)
+            cost += interval.dust
             passed: Any = ()
+            if isinstance(step, Maximum):
+                falls, rises, passed = self._relaxed(step, weights, slopes)
+                cost += inner(jnp.maximum(weights, 0), falls + interval.noise)
+                cost += inner(jnp.maximum(-weights, 0), rises + interval.noise)
+            elif interval.noise is not None:
+                cost += inner(jnp.abs(weights), interval.noise)
             if isinstance(step, Affine):
                 zeros = (jnp.zeros(operand.shape, jnp.float32) for operand in step.inputs)
-                offset, transpose = jax.vjp(step.apply, *zeros)
-                total += _dot(weights, offset)
-                passed = zip(step.inputs, transpose(weights), strict=True)
-            elif not isinstance(step, Maximum):
-                total += self._lowest_on_input(weights)
-            elif slopes is None:
-                total += jnp.sum(weights * jnp.where(weights > 0, interval.lower, interval.upper))
-            else:
-                below, above, intercept = relaxation(self.known[step.inputs[0]], slopes.get(step))
-                total += _dot(jnp.minimum(weights, 0), intercept)
-                on_gap = weights * jnp.where(weights > 0, below, above)
-                passed = [(step.inputs[0], on_gap), *((b, weights) for b in step.inputs[2:])]
+                passed = zip(step.inputs, jax.vjp(step.apply, *zeros)[1](weights), strict=True)
+            elif not step.inputs:
+                cost += self.threat.worst_drop(weights, self.x) * WIDER_BALL
             for operand, share in passed:
                 pending[operand] = pending[operand] + share if operand in pending else share
-        return total
+        additions = max(math.prod(step.shape) for step in graph) + 3 * len(graph)
+        return at_anchor - cost * (1 + gamma(additions + 8))
 
-    def margins(self, logits: Step, label: Array, slopes: dict[Step, Array] | None) -> Array:
-        """A lower bound on the label's lead over each class; infinite for the label itself."""
-        classes = jnp.arange(logits.shape[1])
-
-        def lead(rival: Array) -> Array:
-            return self.lowest(logits, _lead_weights(logits, label, rival), slopes)
-
-        if len(classes) <= _CLASSES_AT_ONCE:
-            return jnp.where(classes == label, jnp.inf, jax.vmap(lead)(classes))
-        chunks = jnp.resize(classes, (math.ceil(len(classes) / _CLASSES_AT_ONCE), _CLASSES_AT_ONCE))
-        return jnp.where(
-            classes == label, jnp.inf, lax.map(jax.vmap(lead), chunks).ravel()[classes]
+    def _relaxed(
+        self, step: Maximum, weights: Array, slopes: dict[Step, Array] | None
+    ) -> tuple[Array, Array, list[tuple[Step, Array]]]:
+        """How far a maximum's lines lie below and above its anchor, and what they pass on."""
+        if slopes is None:
+            own = self.known[step]
+            return own.anchor - own.lower, own.upper - own.anchor, []
+        gap = self.known[step.inputs[0]]
+        (below, above, intercept), value = (
+            relaxation(gap, slopes.get(step)),
+            jax.nn.relu(gap.anchor),
         )
+        on_gap = weights * jnp.where(weights > 0, below, above)
+        passed = [(step.inputs[0], on_gap), *((base, weights) for base in step.inputs[2:])]
+        return value - below * gap.anchor, above * gap.anchor + intercept - value, passed
 
-    def is_finite(self) -> Array:
-        """A comparison with NaN can pass for a dead ReLU, so no bound counts unless this holds."""
-        return jnp.isfinite(sum(jnp.sum(i.upper - i.lower) for i in self.known.values()))
+    def floors(self, logits: Step, rows: Array, slopes: dict[Step, Array] | None) -> Array:
+        """A lower bound for each row of weights: -inf if there is none, and inf for all zeros."""
 
-    def _lowest_on_input(self, weights: Array) -> Array:
-        up, down = (self.threat.room(self.x, jnp.float32(sign)) for sign in (1, -1))
-        drop = _dot(jnp.maximum(weights, 0), jnp.minimum(down, self.threat.eps))
-        drop -= _dot(jnp.minimum(weights, 0), jnp.minimum(up, self.threat.eps))
-        if self.threat.order != math.inf:
-            movable = jnp.where(jnp.where(weights > 0, down, up) > 0, weights, 0.0).ravel()
-            dual = optax.safe_norm(movable, 1e-15, ord=self.threat.dual_order)
-            drop = jnp.minimum(drop, self.threat.eps * dual)
-        return _dot(weights, self.x) - drop
+        def lowest(weights: Array) -> Array:
+            return self.lowest(logits, weights[None], slopes)
+
+        chunks = math.ceil(len(rows) / _CLASSES_AT_ONCE)
+        if chunks == 1:
+            found = jax.vmap(lowest)(rows)
+        else:
+            padded = jnp.resize(rows, (chunks, _CLASSES_AT_ONCE, rows.shape[1]))
+            found = lax.map(jax.vmap(lowest), padded).ravel()[: len(rows)]
+        return jnp.where(rows.any(axis=1), self.checked(found), jnp.inf)
+
+    def checked(self, found: Array) -> Array:
+        """A comparison with NaN can pass for a dead ReLU, and a sum can overflow in some orders."""
+        sizes = (i.width + (4 * i.total.size if i.total else 0) for i in self.known.values())
+        return jnp.where(
+            jnp.isfinite(sum(map(jnp.sum, sizes))) & ~jnp.isnan(found), found, -jnp.inf
+        )
 
 
 def relaxation(gap: Interval, slope: Array | None) -> tuple[Array, Array, Array]:
     """Lines round relu on an interval: the lower slope, the upper slope and its intercept."""
     lower, upper = jnp.minimum(gap.lower, 0), jnp.maximum(gap.upper, 0)
-    chord = jnp.where(upper > lower, upper / (upper - lower), 0.0)
+    is_open, settled = (lower < 0) & (upper > 0), jnp.float32(upper > 0)
+    chord = jnp.where(is_open, upper / (upper - lower), settled)
     slope = jnp.float32(upper > -lower) if slope is None else slope
-    return jnp.where((lower < 0) & (upper > 0), slope, chord), chord, -chord * lower
+    # However the chord's slope was rounded, the line must clear both ends.
+    intercept = jnp.maximum(-chord * lower, upper - chord * upper)
+    return jnp.where(is_open, slope, settled), chord, intercept
 
 
 def tightened(steps: list[Step], x: Array, threat: Threat, neurons: Array, most: int) -> Bounds:
@@ -110,10 +117,11 @@ def tightened(steps: list[Step], x: Array, threat: Threat, neurons: Array, most:
 
     Each layer's loosest `neurons` are tightened. That number may be traced, up to `most`.
     """
-    bounds = Bounds({steps[0]: input_interval(x, threat, ALLOWANCE)}, x, threat)
+    intervals = Intervals(steps, x, threat, rounding=True)
+    bounds = Bounds(intervals.known, x, threat)
     gaps = {step.inputs[0] for step in steps if isinstance(step, Maximum)}
     for step in steps[1:]:
-        bounds.known[step] = step_interval(step, bounds.known, ALLOWANCE)
+        intervals.add(step)
         if step in gaps and not _interval_is_exact(step, threat):
             bounds.known[step] = _tighten(bounds, step, neurons, most)
     return bounds
@@ -121,7 +129,7 @@ def tightened(steps: list[Step], x: Array, threat: Threat, neurons: Array, most:
 
 def _interval_is_exact(step: Step, threat: Threat) -> bool:
     """True up to the first weight layer, and straight after it in L-infinity."""
-    mixing = [s for s in jaxprs.in_order(step)[1:] if getattr(s, "stretch", None) is None]
+    mixing = [s for s in tracing.in_order(step)[1:] if getattr(s, "stretch", None) is None]
     one_layer = len(mixing) == 1 and getattr(mixing[0], "row_norms", None) is not None
     return not mixing or (one_layer and threat.order == math.inf)
 
@@ -158,20 +166,23 @@ def _tighten(bounds: Bounds, step: Step, wanted: Array, most: int) -> Interval:
 
 
 def optimise(
-    bounds: Bounds, logits: Step, label: Array, margins: Array, goal: Array, steps: int
+    bounds: Bounds, logits: Step, leads: Array, margins: Array, goal: Array, steps: int
 ) -> Array:
-    """Raise the lowest margins by tuning the lower slopes, until all pass `goal` or one fails."""
+    """Raise the lowest margins by tuning the lower slopes, until all pass `goal` or one fails.
+
+    `leads` has the weights on the logits for each margin.
+    """
     maxima = [step for step in bounds.known if isinstance(step, Maximum)]
     start = [relaxation(bounds.known[step.inputs[0]], None)[0] for step in maxima]
-    adam = optax.adam(optax.cosine_decay_schedule(0.3, steps, alpha=0.03))
+    rate = optax.cosine_decay_schedule(0.3, steps, alpha=0.03)
+    adam = optax.adam(lambda count: jnp.float32(rate(count)))
 
     def raise_lowest(state: tuple[Array, Array]) -> tuple[Array, Array]:
         margins, tried = state
         rival = margins.argmin()
 
         def lead(slopes: list[Array]) -> Array:
-            weights = _lead_weights(logits, label, rival)
-            return bounds.lowest(logits, weights, dict(zip(maxima, slopes, strict=True)))
+            return bounds.lowest(logits, leads[rival, None], dict(zip(maxima, slopes, strict=True)))
 
         def ascend(state: tuple[Any, ...]) -> tuple[Any, ...]:
             index, best, slopes, memory = state
@@ -189,13 +200,3 @@ def optimise(
         return (margins.min() <= goal) & ~tried[margins.argmin()]
 
     return lax.while_loop(worth_trying, raise_lowest, (margins, jnp.zeros(len(margins), bool)))[0]
-
-
-def _dot(a: Array, b: Array) -> Array:
-    """On a CPU this is several times faster than a sum of products."""
-    return a.ravel() @ b.ravel()
-
-
-def _lead_weights(logits: Step, label: Array, rival: Array) -> Array:
-    classes = jnp.arange(logits.shape[1])[None]
-    return jnp.float32(classes == label) - jnp.float32(classes == rival)

@@ -1,75 +1,164 @@
-"""Interval bounds (Gowal et al., arXiv:1810.12715), widened to allow for rounding."""
+"""Interval bounds (Gowal et al., arXiv:1810.12715), and each step's allowance for rounding.
+
+Every step also has an anchor: its value at the clean input, as computed here. Linear bounds are on
+the distance from it, so all that they sum are costs, which cannot cancel.
+"""
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxrobust.certify.propagation.graph import Affine, Maximum, Step
+from jaxrobust import geometry
+from jaxrobust.certify.propagation.rounding import DUST, FLOOR, UNIT, gamma
+from jaxrobust.certify.propagation.steps import Affine, Maximum, Step
 from jaxrobust.threats import Threat
 
-ALLOWANCE = 2.0**-18
-"""Each operation may be off by this share of the sum of its terms' magnitudes: 64 roundings."""
+# Besides its own sum, a step has this many roundings in finding its centre, radius and ends.
+_OTHER_ROUNDINGS = 5
+
+WIDER_BALL = 1 + 2.0**-18
+"""Proofs cover this times eps, and so any point that passes a float32 test of its norm."""
+
+
+class Sum(NamedTuple):
+    """A value that is a sum: how many roundings it may hold, and its terms' total magnitude."""
+
+    roundings: int
+    size: Array
 
 
 class Interval(NamedTuple):
     lower: Array
     upper: Array
-    noise: Array | None = None
-    """The allowance for this step's own rounding."""
+    anchor: Any = None
+    noise: Any = None
+    """What a linear bound pays per unit of coefficient for this step's rounding, and its own."""
+    dust: Any = 0.0
+    """What it pays once, for coefficients and costs that underflow."""
+    total: Sum | None = None
     radius: Any = None
     """While values are only a rescaled input: an L2 bound on their distance from `anchor`."""
-    anchor: Any = None
 
     @property
     def magnitude(self) -> Array:
-        return jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper))
+        return jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper)) + FLOOR
+
+    @property
+    def width(self) -> Array:
+        return self.upper - self.lower
 
 
-def input_interval(x: Array, threat: Threat, allowance: float) -> Interval:
-    box = Interval(threat.clip(x - threat.eps), threat.clip(x + threat.eps))
-    noise = allowance * box.magnitude if allowance else None
-    if threat.order == math.inf:
-        return box._replace(noise=noise)
-    return box._replace(noise=noise, radius=threat.eps, anchor=x)
+class Intervals:
+    """Fills `known`, step by step. Without `rounding` it is the plain method, for training."""
 
+    def __init__(self, steps: list[Step], x: Array, threat: Threat, *, rounding: bool) -> None:
+        self._uses, self._rounding = Counter(i for step in steps for i in step.inputs), rounding
+        eps = threat.limits(x) * (WIDER_BALL if rounding else 1)
+        box = Interval(threat.clip(x - eps), threat.clip(x + eps), x)
+        if rounding:
+            # The user's bounds, and x + eps, have been rounded too.
+            noise = 4 * UNIT * box.magnitude
+            box = Interval(box.lower - noise, box.upper + noise, x, noise, x.size * DUST)
+        if threat.order != math.inf:
+            box = box._replace(radius=eps.max() + (2 * geometry.l2_norm(noise) if rounding else 0))
+        self.known = {steps[0]: box}
 
-def step_interval(step: Step, known: dict[Step, Interval], allowance: float) -> Interval:
-    inputs = [known[operand] for operand in step.inputs]
-    if isinstance(step, Maximum) and step.pooling:
-        source, pool = step.pooling
-        return Interval(pool(known[source].lower), pool(known[source].upper))
-    if isinstance(step, Maximum):
-        a, b = inputs[1:] or (inputs[0], Interval(jnp.float32(0), jnp.float32(0)))
-        return Interval(jnp.maximum(a.lower, b.lower), jnp.maximum(a.upper, b.upper))
-    assert isinstance(step, Affine)
-    first, noise = inputs[0], None
-    if step.rounds:
-        centre = step.apply(*((i.lower + i.upper) / 2 for i in inputs))
-        spread = step.absolute(*((i.upper - i.lower) / 2 for i in inputs))
-        lower, upper = centre - spread, centre + spread
-    else:
-        lower, upper = (
-            step.apply(*(i.lower for i in inputs)),
-            step.apply(*(i.upper for i in inputs)),
-        )
-    if first.radius is not None and step.row_norms is not None:
-        at_anchor, reach = step.apply(first.anchor), first.radius * step.row_norms()
-        lower, upper = jnp.maximum(lower, at_anchor - reach), jnp.minimum(upper, at_anchor + reach)
-    if step.rounds and allowance:
-        noise = allowance * (step.absolute(*(i.magnitude for i in inputs)) + jnp.abs(centre))
-        lower, upper = lower - noise, upper + noise
-    if first.radius is None or step.stretch is None:
-        return Interval(lower, upper, noise)
-    radius = first.radius * step.stretch + (0 if noise is None else jnp.linalg.norm(noise.ravel()))
-    return Interval(lower, upper, noise, radius, step.apply(first.anchor))
+    @classmethod
+    def of(cls, steps: list[Step], x: Array, threat: Threat, *, rounding: bool) -> "Intervals":
+        intervals = cls(steps, x, threat, rounding=rounding)
+        for step in steps[1:]:
+            intervals.add(step)
+        return intervals
 
+    def add(self, step: Step) -> None:
+        inputs = [self.known[operand] for operand in step.inputs]
+        if isinstance(step, Maximum):
+            interval = self._maximum(step, inputs)
+        else:
+            assert isinstance(step, Affine)
+            interval = self._affine(step, inputs)
+        self.known[step] = interval
 
-def all_intervals(
-    steps: list[Step], x: Array, threat: Threat, allowance: float
-) -> dict[Step, Interval]:
-    known = {steps[0]: input_interval(x, threat, allowance)}
-    for step in steps[1:]:
-        known[step] = step_interval(step, known, allowance)
-    return known
+    def _maximum(self, step: Maximum, inputs: list[Interval]) -> Interval:
+        if step.pooling:
+            source, pool = step.pooling
+            ends = [pool(part) for part in self.known[source][:3]]
+        else:
+            a, b = inputs[1:] or (inputs[0], [jnp.float32(0)] * 3)
+            ends = list(map(jnp.maximum, a[:3], b[:3]))
+        interval = Interval(ends[0], ends[1], anchor=ends[2])
+        if not self._rounding:
+            return interval
+        # The lines round a ReLU are found with a few roundings, and their slopes multiply in one.
+        gap, passed_on = inputs[0], sum(base.width for base in inputs[2:])
+        span = jnp.where(gap.upper > 0, gap.upper - jnp.minimum(gap.lower, 0), 0.0)
+        noise = gamma(8 + self._siblings(step)) * (span + passed_on) + DUST
+        return interval._replace(noise=noise, dust=self._dust(step, 1, inputs))
+
+    def _affine(self, step: Affine, inputs: list[Interval]) -> Interval:
+        anchor = step.apply(*(i.anchor for i in inputs))
+        if step.terms:
+            centre = step.apply(*(i.lower / 2 + i.upper / 2 for i in inputs))
+            spread = step.absolute(*(i.width / 2 for i in inputs))
+            lower, upper = centre - spread, centre + spread
+        else:
+            lower, upper = (step.apply(*(i[end] for i in inputs)) for end in range(2))
+            spread = (upper - lower) / 2
+        radius, growth = inputs[0].radius, 1 + self._rounding * gamma(step.terms + 8)
+        if radius is not None and step.row_norms is not None:
+            reach = radius * step.row_norms() * growth
+            lower, upper = jnp.fmax(lower, anchor - reach), jnp.fmin(upper, anchor + reach)
+        radius = None if radius is None or step.stretch is None else radius * step.stretch * growth
+        if not self._rounding:
+            return Interval(lower, upper, anchor, radius=radius)
+        # Or XLA might compute the anchor twice, and round the two differently.
+        anchor = lax.optimization_barrier(anchor) if step.terms else anchor
+        noise, total = self._forward_noise(step, inputs)
+        if noise is not None:
+            lower, upper = lower - noise, upper + noise
+            if radius is not None:
+                radius += 2 * geometry.l2_norm(noise)
+        # A coefficient on its way back is summed over the fan-out, and with those from other uses.
+        roundings = step.fan_out - (not step.terms) + self._siblings(step)
+        if roundings:
+            backward = gamma(roundings + 2) * 2 * spread + DUST
+            noise = backward if noise is None else noise + backward
+        dust = self._dust(step, roundings, inputs) if noise is not None else 0.0
+        return Interval(lower, upper, anchor, noise, dust, total, radius)
+
+    def _forward_noise(self, step: Affine, inputs: list[Interval]) -> tuple[Any, Sum | None]:
+        """How far rounding can move the model's value and our own, together."""
+        doubt = step.doubt and step.doubt(*(i.magnitude for i in inputs))
+        if doubt is not None:
+            doubt *= 1 + gamma(step.terms + _OTHER_ROUNDINGS)
+        # A sum that has no other use may never be formed: a product may start from its bias.
+        merged = step.only_adds or (not step.terms and step.stretch is not None)
+        parts = [
+            i.total if merged and i.total and self._uses[operand] == 1 else Sum(0, i.magnitude)
+            for operand, i in zip(step.inputs, inputs, strict=True)
+        ]
+        if not step.terms:
+            (count, size), *_ = parts
+            return doubt, Sum(count, step.apply(size)) if count else None
+        repeats = step.terms if len(parts) == 1 and step.offset is None else 1
+        roundings = repeats * sum(part.roundings for part in parts) + step.terms + _OTHER_ROUNDINGS
+        offset = 0 if step.offset is None else step.offset
+        size = step.absolute(*(part.size for part in parts)) + offset
+        error = gamma(roundings) * size
+        if any(part.roundings for part in parts):
+            unpaid = (part.size * (gamma(roundings) - gamma(part.roundings)) for part in parts)
+            error = step.absolute(*unpaid) + gamma(roundings) * offset
+        noise = 2 * error + step.terms * DUST
+        if doubt is not None:
+            noise, size = noise + doubt, size + doubt
+        return noise, Sum(roundings, size)
+
+    def _siblings(self, step: Step) -> int:
+        return max(self._uses[operand] for operand in step.inputs) - 1
+
+    def _dust(self, step: Step, roundings: int, inputs: list[Interval]) -> Any:
+        widths = sum(jnp.sum(interval.width) for interval in inputs)
+        return DUST * (widths * (roundings + 1) + math.prod(step.shape))

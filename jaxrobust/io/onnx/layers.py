@@ -1,5 +1,6 @@
 """ONNX's layers, channels first. Arguments follow the operators' inputs and attributes."""
 
+import functools
 import math
 from typing import Any
 
@@ -70,6 +71,8 @@ def pool(
         edges = [(0, 0), (0, 0), *edges]
         return lax.reduce_window(values, start, operation, window, steps, edges, None, gaps)
 
+    if kind == "max" and max(dilations) > 1:
+        return _dilated_max_pool(x, kernel_shape, strides, dilations, padding)
     if kind == "max":
         return reduce(x, -np.inf, lax.max, padding)
     counted = jnp.ones((1, 1, *x.shape[2:]), x.dtype)
@@ -78,6 +81,15 @@ def pool(
     counted = jnp.pad(counted, [(0, 0), (0, 0), *declared], constant_values=1)
     beyond = np.subtract(padding, declared).tolist()
     return reduce(x, 0.0, lax.add, padding) / reduce(counted, 0.0, lax.add, beyond)
+
+
+def _dilated_max_pool(x: Array, window: Any, strides: Any, dilations: Any, padding: Any) -> Array:
+    """From shifted slices, one axis at a time: JAX has no gradient for its own."""
+    x = jnp.pad(x, [(0, 0), (0, 0), *padding], constant_values=-np.inf)
+    for axis, (width, stride, gap) in enumerate(zip(window, strides, dilations, strict=True), 2):
+        ends = ((tap * gap, x.shape[axis] - (width - 1 - tap) * gap) for tap in range(width))
+        x = functools.reduce(jnp.maximum, [lax.slice_in_dim(x, *end, stride, axis) for end in ends])
+    return x
 
 
 def gemm(

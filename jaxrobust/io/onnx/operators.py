@@ -97,17 +97,43 @@ def _leaky_relu(x: Any, alpha: Any = 0.01) -> Any:
     return (1 - alpha) * jax.nn.relu(x) + alpha * x
 
 
+def _argmax(x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+    if select_last_index:
+        return x.shape[axis] - 1 - _argmax(jnp.flip(x, axis), axis=axis, keepdims=keepdims)
+    return x.argmax(axis, keepdims=bool(keepdims))
+
+
+def _one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    (count,) = map(int, _whole(depth))
+    indices = jnp.asarray(indices, jnp.int32)
+    chosen = jax.nn.one_hot(indices + count * (indices < 0), count, dtype=bool, axis=axis)
+    return jnp.where(chosen, values[1], values[0])
+
+
+def _along_classes(fn: Callable[..., Any], x: Any, *, axis: int = -1, flat: bool = False) -> Any:
+    """With `flat`, as before opset 13, `axis` and all the axes after it count as one."""
+    if flat and axis % x.ndim != x.ndim - 1:
+        return fn(x.reshape(*x.shape[:axis], -1), axis=-1).reshape(x.shape)
+    return fn(x, axis=axis)
+
+
+def _hardmax(x: Any, axis: int) -> Any:
+    return jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis)
+
+
 _SAME_AS_NUMPY = {
     "Abs": "abs", "Add": "add", "And": "logical_and", "Ceil": "ceil", "Equal": "equal",
     "Exp": "exp", "Floor": "floor", "Greater": "greater", "IsNaN": "isnan", "Less": "less",
     "Log": "log", "MatMul": "matmul", "Mul": "multiply", "Neg": "negative", "Not": "logical_not",
     "Reciprocal": "reciprocal", "Round": "round", "Sqrt": "sqrt", "Sub": "subtract",
-    "Tanh": "tanh", "Where": "where",
+    "Tanh": "tanh", "Where": "where", "GreaterOrEqual": "greater_equal",
+    "LessOrEqual": "less_equal",
 }  # fmt: skip
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _either(function) for name, function in _SAME_AS_NUMPY.items()},
     **{f"Reduce{name.title()}": partial(_reduce, name) for name in ("max", "mean", "prod", "sum")},
+    "ArgMax": _argmax,
     "AveragePool": partial(layers.pool, "mean"),
     "BatchNormalization": layers.batch_norm,
     "Cast": lambda x, to, **_: _cast(x, onnx.helper.tensor_dtype_to_np_dtype(to)),
@@ -134,15 +160,17 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GlobalMaxPool": lambda x: _reduce("max", x, range(2, x.ndim)),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
+    "Hardmax": partial(_along_classes, _hardmax),
     "Identity": lambda x: x,
     "InstanceNormalization": layers.instance_norm,
     "LayerNormalization": layers.layer_norm,
     "LeakyRelu": _leaky_relu,
-    "LogSoftmax": lambda x, axis=-1: jax.nn.log_softmax(x, axis),
+    "LogSoftmax": partial(_along_classes, jax.nn.log_softmax),
     "Max": lambda *values: reduce(_either("maximum"), values),
     "MaxPool": partial(layers.pool, "max"),
     "Min": lambda *values: reduce(_either("minimum"), values),
     "Mod": lambda a, b, fmod=0: _either("fmod" if fmod else "mod")(a, b),
+    "OneHot": _one_hot,
     "PRelu": _leaky_relu,
     "Pad": _pad,
     "Pow": lambda x, exponent: _cast(_either("power")(x, exponent), x.dtype),
@@ -152,7 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Sigmoid": jax.nn.sigmoid,
     "Slice": _slice,
-    "Softmax": lambda x, axis=-1: jax.nn.softmax(x, axis),
+    "Softmax": partial(_along_classes, jax.nn.softmax),
     "Softplus": jax.nn.softplus,
     "Split": _split,
     "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(_whole(axes))),

@@ -1,0 +1,42 @@
+"""What tells one audited computation from another."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+import flax
+import jax
+import numpy as np
+
+from jaxrobust import tracing
+from jaxrobust.arrays import evenly_spaced
+from jaxrobust.evaluate import Task
+
+_PROBES = 16
+
+
+def computation(task: Task) -> str:
+    """A hash of the model's operations and of all that it closes over."""
+    pair = jax.ShapeDtypeStruct((2, *task.x.shape[1:]), np.float32)
+    with jax.default_matmul_precision("highest"):
+        return tracing.digest(tracing.trace(task.model.apply, task.model.params, pair))
+
+
+def software() -> str:
+    """Other software may trace one model differently, and may have had faults since mended."""
+    settings = jax.default_backend(), jax.device_count(), jax.enable_x64.value
+    return f"{_own_source()} jax {jax.__version__} flax {flax.__version__} {settings}"
+
+
+@cache
+def _own_source() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def probes(task: Task) -> np.ndarray:
+    """Points near the data, at which two models that agree on the data itself may not."""
+    rows = np.resize(evenly_spaced(len(task.x), _PROBES), _PROBES)
+    x, threat = task.x[rows], task.threat.take(rows, task.x.shape)
+    moves = np.random.default_rng(0).uniform(-1, 1, x.shape).astype(np.float32)
+    return np.clip(x + moves * np.asarray(threat.limits(x)), *threat.bounds)

@@ -1,0 +1,21 @@
+"""How far float32 can be from exact arithmetic in sums and products."""
+
+import math
+
+UNIT = 2.0**-24
+"""The most that one rounding changes a value by, as a share of it."""
+
+DUST = 2.0**-120
+"""More than a few operations lose to underflow, even where denormals are flushed to zero."""
+
+FLOOR = 2.0**-100
+"""Added to each factor's magnitude, so that its share of rounding also covers flushing it."""
+
+
+def gamma(roundings: int) -> float:
+    """A sum of that many products, in any order, is off by at most this share of their magnitudes.
+
+    It is a little above the textbook's, since the magnitudes are themselves summed in float32.
+    """
+    share = roundings * UNIT
+    return share / (1 - 2 * share) if share < 0.25 else math.inf
