@@ -4,6 +4,7 @@ A step is rounding, a comparison, a trip through integers, a stopped gradient, a
 of zero, or code that JAX cannot differentiate. No value changes.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -114,7 +115,10 @@ class StraightThrough:
             elif not tracing.is_real(node):
                 smoothly[node] = set()
             elif node.operation in _ARITHMETIC:
-                accompanied |= {step for step in behind[node] if origins[step] <= smoothly[node]}
+                for one, other in itertools.permutations(inputs, 2):
+                    accompanied |= {
+                        step for step in behind[one] if origins[step] <= smoothly[other]
+                    }
                 behind[node] -= accompanied
         return steps - accompanied
 

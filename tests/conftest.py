@@ -7,7 +7,7 @@ import jax
 import pytest
 import safetensors.numpy
 from flax import nnx
-from toys import reference_network
+from toys import reference_network, without_optimizations
 
 import jaxrobust as jrb
 
@@ -68,7 +68,5 @@ def compilations():
 
 @pytest.fixture(scope="module")
 def compile_quickly():
-    """For modules whose models are tiny, so that compilation is nearly all of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    with without_optimizations():
+        yield

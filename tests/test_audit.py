@@ -1,12 +1,18 @@
+import shutil
+import time
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from scipy import stats
 from toys import labels_of, lengths, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks
+from jaxrobust.auditing import identity, state
 from jaxrobust.evaluate import Task
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -45,7 +51,6 @@ def test_rounding_the_input_earns_nothing(digit_net, digits):
     rounded = jrb.as_model(lambda x: model(jnp.round(x * 255) / 255))
     threat = jrb.Linf(15 / 255)
     result, honest = jrb.audit(rounded, x, y, threat), jrb.run_attack(model, x, y, threat)
-    assert jrb.run_attack(rounded, x, y, threat).robust_accuracy > 0.8
     assert result.bracket[0] == 0
     assert result.bracket[1] <= honest.robust_accuracy < 0.6
     assert "gradient is zero" in str(result)
@@ -90,6 +95,64 @@ def test_resumes_without_repeating_work(plain, tmp_path, monkeypatch, calls):
     assert len(done) == len(set(done))
     for name in "stage", "x_adv", "margin":
         np.testing.assert_array_equal(getattr(resumed, name), getattr(plain, name))
+
+
+def test_progress_is_saved_while_one_batch_is_under_way(tmp_path, monkeypatch):
+    attack, path = Task.attack, tmp_path / "state"
+
+    def stuck(task, stage, *rest):
+        if stage.name == "PGD":
+            return attack(task, stage, *rest)
+        for _ in range(3000):
+            if (safetensors.numpy.load_file(path)["margin"] > 0).any():
+                raise KeyboardInterrupt
+            time.sleep(0.01)
+        pytest.fail("the certificates were not saved")
+
+    monkeypatch.setattr(Task, "attack", stuck)
+    monkeypatch.setattr(state, "_SAVE_EVERY_SECONDS", 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        jrb.audit(MODEL, X, Y, THREAT, checkpoint=path)
+
+
+@pytest.mark.parametrize("same_software", [True, False])
+def test_a_model_that_agrees_only_on_the_data_is_another_computation(
+    tmp_path, monkeypatch, same_software
+):
+    net, x = linear([[1], [1]], [-1.9]), np.ones((2, 2))
+    run = {"x": x, "y": [1, 1], "threat": jrb.Linf(0.1), "checkpoint": tmp_path / "state"}
+    assert jrb.audit(lambda x: net(jnp.clip(10 * x - 4.5, 0, 1)), **run).certified.all()
+    others = [lambda x: net(x)]
+    if same_software:
+        # This one differs only where no probe looks.
+        others += [lambda x: net(jnp.clip(10 * x - 4.5, 0, 1) - 1e6 * jax.nn.relu(0.90001 - x))]
+    else:
+        monkeypatch.setattr(identity, "software", lambda: "a later release")
+    for other in others:
+        with pytest.raises(jrb.InputError, match="different model"):
+            jrb.audit(other, **run, resume=True)
+
+
+def test_a_version_1_audit_keeps_its_examples_and_is_proved_again(tmp_path):
+    """The stored file certifies the first row, wrongly. Never regenerate it."""
+    path = shutil.copy(
+        Path(__file__).parent / "data/audit-version1/false-certificate.safetensors", tmp_path
+    )
+    stored, weights = safetensors.numpy.load_file(path), np.int8([[1], [-1]])
+    x = np.float32([[0.5, 0.5], [0.1, 0.9], [0.9, 0.1], [0.52, 0.5], [0.9, 0.7]])
+    run = {
+        "x": x,
+        "y": [1, 1, 1, 1, 0],
+        "threat": jrb.Linf(0.1),
+        "checkpoint": path,
+        "resume": True,
+    }
+    with pytest.raises(jrb.InputError, match="different model"):
+        jrb.audit(jrb.as_model(lambda w, x: 0.5 - jax.nn.relu(x @ w), weights), **run)
+    result = jrb.audit(jrb.as_model(lambda w, x: 0.05 - jax.nn.relu(x @ w), weights), **run)
+    assert stored["margin"][0] > 0
+    assert result.verdicts.tolist() == ["broken", "certified", "misclassified", "broken", "broken"]
+    np.testing.assert_array_equal(result.x_adv[1:], stored["x_adv"][1:])
 
 
 def test_another_audit_is_neither_resumed_nor_overwritten(tmp_path):

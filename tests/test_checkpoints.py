@@ -81,20 +81,34 @@ def test_bad_files_are_named(tmp_path, content, cause):
         jrb.load_model(tmp_path / "file")
 
 
-def test_a_version_1_file_still_loads_and_resumes(tmp_path):
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    net = jrb.nets.LogisticRegression((8, 8, 1), 2, rngs=nnx.Rngs(0))
+    jrb.save_net("~/n", net)
+    for _ in range(2):
+        jrb.train(net, X, [0, 1, 0, 1], epochs=1, checkpoint="~/run", resume=True)
+    assert sorted(str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*")) == [
+        "home",
+        "home/n",
+        "home/run",
+    ]
+
+
+@pytest.mark.parametrize("last_bits", [0, 2e-7], ids=["the same CPU", "another CPU"])
+def test_a_version_1_file_still_loads_and_resumes(tmp_path, last_bits):
     """The stored file is the first epoch of this run. Never regenerate it."""
     path = shutil.copy(STORED / "version1.safetensors", tmp_path)
     expected = json.loads((STORED / "version1.json").read_text())
     x = np.float32(np.arange(256).reshape(4, 8, 8, 1) % 17 / 16)
     np.testing.assert_allclose(jrb.load_model(path)(x), expected["saved"], atol=1e-5)
-    net = jrb.train(
-        jrb.load_net(STORED / "version1-start.safetensors"),
-        x,
-        [0, 1, 2, 0],
-        jrb.training.SaddlePoint(jrb.Linf(0.1), jrb.attacks.FGSM()),
-        optimizer=optax.adam(0.01),
-        epochs=2,
-        checkpoint=path,
-        resume=True,
-    )
+    start = jrb.load_net(STORED / "version1-start.safetensors")
+    start.output.kernel[...] *= 1 + last_bits
+    objective = jrb.training.SaddlePoint(jrb.Linf(0.1), jrb.attacks.FGSM())
+    options = {"optimizer": optax.adam(0.01), "epochs": 2, "checkpoint": path, "resume": True}
+    with pytest.raises(jrb.InputError, match="initial_weights"):
+        jrb.train(
+            type(start)(**start.config, rngs=nnx.Rngs(9)), x, [0, 1, 2, 0], objective, **options
+        )
+    net = jrb.train(start, x, [0, 1, 2, 0], objective, **options)
     np.testing.assert_allclose(net(x), expected["resumed"], atol=1e-4)

@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
-from toys import write_idx_folder
+from toys import without_optimizations, write_idx_folder
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
@@ -122,6 +124,29 @@ def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
     assert "different threat" in cli(f"{command} --resume --eps 0.03", status=1)
 
 
+def test_a_version_1_audit_resumes_to_the_same_results(cli):
+    """The stored folder is what the first release wrote for this command. Never regenerate it."""
+    stored = Path(__file__).parent / "data"
+    shutil.copytree(stored / "audit-version1", "a")
+    shutil.copy(stored / "version1.safetensors", "net.safetensors")
+    x = np.float32(np.arange(12 * 64).reshape(12, 8, 8, 1) ** 2 % 23 / 22)
+    np.savez("data.npz", x=x, y=np.int64([0, 0, 0, 2, 0, 2, 0, 0, 0, 0, 0, 0]))
+    with without_optimizations():
+        cli("audit net.safetensors --data data.npz --eps 0.02 --out a --no-report --resume")
+    before, after = (
+        json.loads((f / "audit.json").read_text()) for f in (stored / "audit-version1", Path("a"))
+    )
+    assert before | {"jaxrobust": jrb.__version__} == after
+
+
+def test_signs_of_masking_fail_the_gate_on_attacks(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    (tmp_path / "stairs.py").write_text("net = lambda x: ((4 * x).round() - 2.5).sum(axis=1)")
+    np.savez("data.npz", x=np.float32([[0], [1]]), y=[0, 1])
+    command = "audit stairs:net --data data.npz --no-report --gate unbroken --fail-under 0.5"
+    assert "gradients may be masked, so 100.00% unbroken" in cli(command, status=3)
+
+
 def test_a_users_model_with_normalisation_on_a_folder_sorted_by_class(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     (tmp_path / "mine.py").write_text("def build():\n    return lambda x: x[:, 0, 0, 2]")
@@ -179,6 +204,14 @@ def test_errors_take_one_line(cli, command, cause):
     (line,) = cli(command, status=1).splitlines()
     assert line.startswith("error: ")
     assert cause in line
+
+
+def test_help_into_a_closed_pipe_is_quiet():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "jaxrobust", "audit", "--help"]
+    assert subprocess.run(command, stdout=writing, stderr=subprocess.PIPE).stderr == b""
+    os.close(writing)
 
 
 def test_help_does_not_import_jax():

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from toys import labels_of, mlp, uniform
@@ -32,6 +33,12 @@ def test_a_model_that_squeezes_its_logits():
     np.testing.assert_array_equal(jrb.predict(lambda x: x[:, None].squeeze(), X), X)
 
 
+def test_a_value_that_rounding_put_outside_the_box_is_put_back():
+    x = np.where(X < 0.2, np.float32(-3e-8), np.where(X > 0.8, np.float32(1 + 1e-7), X))
+    np.testing.assert_array_equal(run(x).x_adv, run(x.clip(0, 1)).x_adv)
+    assert np.isfinite(jax.jit(lambda x: jrb.attacks.FGSM()(MODEL, x, Y, THREAT).x_adv)(x)).all()
+
+
 def test_progress_bar(capsys):
     run(progress=True)
     assert "PGD" in capsys.readouterr().err
@@ -48,6 +55,7 @@ def test_the_compilation_watcher_sees_a_new_shape(compilations):
     [
         ({"x": np.linspace(-2, 2.5, 15).reshape(3, 5)}, r"\[-2.0, 2.5\].*bounds=\(lower, upper\)"),
         ({"x": np.full((3, 5), 255, np.uint8)}, r"255.*outside the bounds \[0.0, 1.0\]"),
+        ({"x": X * 0 - 1e-5}, "outside the bounds"),
         ({"x": X * [[1], [np.nan], [1]]}, "example 1 has NaN"),
         ({"x": X[0]}, "must have shape"),
         ({"x": [[0.0], [0.0, 1.0]]}, "different shapes"),

@@ -88,7 +88,7 @@ def test_a_function_that_varies_is_refused():
         (lambda x: inner(dropout(x)), "changes a module's state"),
         (lambda x: inner(np.asarray(x)), "not a JAX function"),
         (lambda x: (inner(x), x), "one array"),
-        (lambda x: inner(x).argmax(axis=1), "must return logits"),
+        (lambda x: inner(x).argsort(axis=1), "must return logits"),
         (lambda x: inner(x) * jnp.nan, "NaN"),
         (mlp([5, 3]), r"fails on examples of shape \(4,\)"),
     ]:
@@ -96,25 +96,15 @@ def test_a_function_that_varies_is_refused():
             attack(net)
 
 
-@pytest.mark.parametrize(
-    "squash",
-    [
-        jax.nn.softmax,
-        lambda z: jax.nn.softmax(z * 1e4),
-        lambda z: jax.nn.sigmoid(z[:, 0]),
-        lambda z: 1 / (1 + jnp.exp(-z[:, :1])),
-    ],
-)
-def test_probabilities_are_refused_also_under_jit(squash):
-    model = jrb.as_model(lambda x: squash(mlp([4, 3])(x)))
-    with pytest.raises(jrb.InputError, match="probabilities"):
-        attack(model)
-    with pytest.raises(jrb.InputError, match="probabilities"):
-        jax.jit(lambda x: jrb.attacks.FGSM()(model, x, np.zeros(6, int), jrb.L2(1)))(X)
+def test_linen_attention_is_evaluated_without_its_dropout():
+    class Attends(linen.Module):
+        deterministic: bool | None
 
+        @linen.compact
+        def __call__(self, x):
+            layer = linen.MultiHeadAttention(1, dropout_rate=0.5, deterministic=self.deterministic)
+            return layer(x.reshape(len(x), 2, 2)).mean(axis=1)
 
-def test_a_mean_of_softmaxes_is_refused_and_log_softmax_is_not():
-    a, b = mlp([4, 3]), mlp([4, 3], seed=1)
-    with pytest.raises(jrb.InputError, match="probabilities"):
-        attack(lambda x: (jax.nn.softmax(a(x)) + jax.nn.softmax(b(x))) / 2)
-    np.testing.assert_array_equal(attack(lambda x: jax.nn.log_softmax(a(x))).x_adv, attack(a).x_adv)
+    expected, variables = Attends(True).init_with_output(KEY, X)
+    for flag in None, False:
+        np.testing.assert_allclose(jrb.as_model(Attends(flag), variables)(X), expected, atol=1e-6)

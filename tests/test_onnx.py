@@ -9,6 +9,7 @@ from onnx import helper
 from toys import uniform
 
 import jaxrobust as jrb
+from jaxrobust.cli import main
 from jaxrobust.io.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -17,12 +18,13 @@ EXPORTS = Path(__file__).parent / "data" / "onnx"
 ANSWERS = dict(np.load(EXPORTS / "answers.npz"))
 
 
-def write_graph(path, nodes, shape, **weights):
+def write_graph(path, nodes, shape, opset=20, **weights):
     values = [helper.make_tensor_value_info(n, 1, s) for n, s in (("x", shape), ("y", None))]
     tensors = [onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items()]
     graph = helper.make_graph(nodes, "net", values[:1], values[1:], tensors)
     onnx.save(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10), path
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10),
+        path,
     )
     return path
 
@@ -43,7 +45,7 @@ def test_matches_pytorch_in_logits_and_gradients(path):
 @pytest.mark.parametrize("name", ["mlp-script-2", "cnn-script-any", "resnet-dynamo-1"])
 def test_attacks_and_bounds_accept_the_model(name):
     model, x = jrb.load_model(EXPORTS / f"{name}.onnx"), ANSWERS["x"]
-    y, threat = jrb.predict(model, x).argmax(axis=1), jrb.Linf([0, 1e-3, 0.3])
+    y, threat = jrb.predict(model, x).argmax(axis=1), jrb.Linf([[0], [1e-3], [0.3]])
     attacked = jrb.run_attack(model, x, y, threat, jrb.attacks.PGD(10)).x_adv
     reached = -np.asarray(jrb.losses.margin(jrb.predict(model, attacked), y))
     proved = jrb.certify.bounds(model, x, y, threat, "ibp").margin
@@ -123,11 +125,113 @@ def test_a_keras_style_graph_keeps_its_layout_and_loses_its_softmax(tmp_path):
         model(uniform(2, 5, 3, 4))
 
 
+def chain(*operators):
+    """Nodes from x to y. Each is a name, or a name, further inputs and attributes."""
+    names = ["x", *(f"value{index}" for index in range(len(operators) - 1)), "y"]
+    parts = [(o, [], {}) if isinstance(o, str) else o for o in operators]
+    return [
+        helper.make_node(name, [source, *more], [result], **attributes)
+        for (name, more, attributes), source, result in zip(parts, names, names[1:], strict=False)
+    ]
+
+
+W, POINTS = np.float32([[900, -500, 0], [-700, 400, 100]]), uniform(12, 2)
+LAYER = "MatMul", ["w"], {}
+ONNX_HEADS = {
+    "softmax, flatten": ["Softmax", "Flatten"],
+    "nudged log": ["Softmax", ("Add", ["tiny"], {}), "Log"],
+    "percent": ["Softmax", ("Mul", ["hundred"], {})],
+    "one-hot": [("ArgMax", [], {"axis": 1, "keepdims": 0}), ("OneHot", ["three", "off_on"], {})],
+    "hardmax": ["Hardmax"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"), [*((name, "n") for name in ONNX_HEADS), ("nudged log", 1), ("one-hot", 5)]
+)
+def test_attacks_and_bounds_work_beneath_a_head(tmp_path, name, batch):
+    numbers = {"tiny": np.float32(1e-12), "hundred": np.float32(100), "three": 3}
+    nodes, y = chain(LAYER, *ONNX_HEADS[name]), (POINTS @ W).argmax(axis=1)
+    model = jrb.load_model(
+        write_graph(
+            tmp_path / "m.onnx", nodes, [batch, 2], w=W, off_on=np.float32([0, 1]), **numbers
+        )
+    )
+    leads = (POINTS @ W).max(axis=1, keepdims=True) - POINTS @ W
+    robust = (leads >= 0.1 * np.abs(W.T[y][:, :, None] - W).sum(axis=1)).all(axis=1)
+    assert 0 < robust.mean() < 1
+    threat = jrb.Linf(0.1, None)
+    np.testing.assert_array_equal(~jrb.run_attack(model, POINTS, y, threat).success, robust)
+    np.testing.assert_array_equal(
+        jrb.certify.bounds(model, POINTS, y, threat, "ibp").certified, robust
+    )
+
+
+def test_verdicts_are_about_the_files_own_prediction(tmp_path):
+    path = write_graph(
+        tmp_path / "m.onnx", chain(LAYER, "Sigmoid"), ["n", 1], w=np.float32([[40, 50]])
+    )
+    model, x = jrb.load_model(path), np.float32([[0.9], [0.1]])
+    assert jrb.predict(model, x).argmax(axis=1).tolist() == [0, 1]
+    assert jrb.certify.bounds(model, x, [1, 1], jrb.Linf(0.01)).certified.tolist() == [False, True]
+
+
+def test_one_sigmoid_that_is_squeezed(tmp_path):
+    nodes = chain(LAYER, "Sigmoid", ("Squeeze", ["axis"], {}))
+    model = jrb.load_model(write_graph(tmp_path / "m.onnx", nodes, ["n", 2], w=W[:, :1], axis=[1]))
+    np.testing.assert_allclose(jrb.predict(model, POINTS)[:, 1], POINTS @ W[:, 0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
+def test_softmax_before_opset_13_takes_all_the_later_axes(tmp_path, operator):
+    nodes, x = chain(operator, "Flatten", LAYER), uniform(3, 2, 4)
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2, 4], opset=11, w=np.eye(8, dtype="f4"))
+    expected = (jax.nn.softmax if operator == "Softmax" else jax.nn.log_softmax)(x.reshape(3, 8))
+    np.testing.assert_allclose(jax.jit(jrb.load_model(path))(x), expected, atol=1e-3)
+
+
+def test_a_softmax_that_saturates_hides_no_misreading(tmp_path, monkeypatch):
+    nodes = chain("Relu", LAYER, "Softmax")
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], w=np.float32([[9e3, 0], [9e3, 0]]))
+    monkeypatch.setitem(OPERATORS, "Relu", jax.nn.silu)
+    with pytest.raises(jrb.InputError, match="differs from onnxruntime"):
+        jrb.load_model(path)
+
+
+def test_a_dilated_max_pool_can_be_attacked(tmp_path):
+    pool = "MaxPool", [], {"kernel_shape": [2, 2], "dilations": [2, 3], "pads": [1, 0, 0, 1]}
+    model = jrb.load_model(write_graph(tmp_path / "m.onnx", chain(pool, "Flatten"), ["n", 1, 3, 4]))
+    x = uniform(4, 3, 4, 1)
+    assert jrb.run_attack(model, x, jrb.predict(model, x).argmax(axis=1), jrb.Linf(1)).success.all()
+
+
+def test_a_layout_that_cannot_be_told_is_refused_until_it_is_stated(tmp_path, capsys):
+    conv = chain(("Conv", ["w"], {}), "Flatten")
+    line = write_graph(
+        tmp_path / "line.onnx", conv, ["n", 5, 5], w=np.eye(5, dtype="f4")[..., None]
+    )
+    cube = write_graph(tmp_path / "cube.onnx", chain("Flatten"), ["n", 7, 7, 7])
+    for path, x in (line, uniform(2, 5, 5)), (cube, uniform(2, 7, 7, 7)):
+        with pytest.raises(jrb.InputError, match=r"ambiguous.*--model-channels"):
+            jrb.load_model(path)
+        for first, expected in (False, x), (True, np.moveaxis(x, -1, 1)):
+            found = jrb.load_model(path, channels_first=first)(x)
+            np.testing.assert_allclose(found, expected.reshape(2, -1), atol=1e-3)
+    np.savez(tmp_path / "data.npz", x=x, y=x.reshape(2, -1).argmax(axis=1))
+    options = f"--data {tmp_path}/data.npz --channels last --model-channels last --json"
+    assert main(["attack", str(cube), *options.split()]) == 0
+    assert '"clean_accuracy": 1.0' in capsys.readouterr().out
+
+
 def test_bad_files_are_named(tmp_path):
     (tmp_path / "cut.onnx").write_bytes((EXPORTS / "mlp-script-any.onnx").read_bytes()[:999])
     (tmp_path / "empty.onnx").touch()
     shutil.copy(EXPORTS / "mlp-dynamo-any.onnx", tmp_path / "alone.onnx")
     write_graph(tmp_path / "odd.onnx", [helper.make_node("Det", ["x"], ["y"])], [1, 2, 2])
+    write_graph(tmp_path / "maps.onnx", [helper.make_node("Relu", ["x"], ["y"])], ["n", 2, 4, 4])
+    write_graph(tmp_path / "huge.onnx", [helper.make_node("Relu", ["x"], ["y"])], [1, 20000, 20000])
+    tile = helper.make_node("Tile", ["x", "times"], ["y"])
+    write_graph(tmp_path / "grows.onnx", [tile], ["n", 2], times=[1, 10**10])
     for name, cause in [
         ("cut.onnx", "truncated"),
         ("empty.onnx", "no ONNX graph"),
@@ -135,6 +239,10 @@ def test_bad_files_are_named(tmp_path):
         ("odd.onnx", "not supported: Det"),
         ("missing.onnx", "does not exist"),
         ("weights.pt", "pickle"),
+        ("model.keras", "Keras.*export the model to ONNX"),
+        ("maps.onnx", r"shape \(2, 2, 4, 4\).*not a classifier"),
+        ("huge.onnx", "over the limits"),
+        ("grows.onnx", "over the limit"),
     ]:
         with pytest.raises(jrb.InputError, match=cause):
             jrb.load_model(tmp_path / name)

@@ -95,7 +95,7 @@ def test_samples_are_uniform_in_the_ball(norm):
         ((-0.1,), "eps must be zero or positive, got -0.1"),
         ((np.nan,), "eps must be zero or positive"),
         (("big",), "eps must be numeric"),
-        ((np.ones((2, 2)),), "scalar or one per example"),
+        ((0.1, (np.zeros(2), np.ones(3))), "bounds have shapes"),
         ((0.1, (1, 0)), "lower <= upper"),
         ((0.1, 1.0), "must be a pair"),
     ],

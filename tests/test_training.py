@@ -9,6 +9,7 @@ from scipy import special
 from toys import uniform
 
 import jaxrobust as jrb
+from jaxrobust.io.checkpoints import open_checkpoint
 from jaxrobust.training import Recipe, SaddlePoint, Standard, TrainState, train_step
 from jaxrobust.training.sharded import Trainer
 
@@ -130,6 +131,65 @@ def test_another_run_neither_resumes_nor_overwrites(tmp_path):
         with pytest.raises(jrb.InputError, match=cause):
             jrb.train(**{**run, "resume": True, **change})
     assert run["checkpoint"].read_bytes() == saved
+
+
+def test_ctrl_c_saves_the_last_finished_step(tmp_path, monkeypatch):
+    step = Trainer.step
+
+    def dying_step(trainer, *batch):
+        if trainer.state.step == 3:
+            raise KeyboardInterrupt
+        return step(trainer, *batch)
+
+    monkeypatch.setattr(Trainer, "step", dying_step)
+    with pytest.raises(KeyboardInterrupt):
+        jrb.train(logistic(), X, Y, batch_size=4, checkpoint=tmp_path / "run")
+    assert open_checkpoint(tmp_path / "run").metadata["training"]["step"] == 2
+
+
+def as_on_another_cpu(net):
+    graph, state = nnx.split(net)
+    return nnx.merge(
+        graph, jax.tree.map(lambda w: w * np.float32(1 + 2e-7) if w.dtype == "f4" else w, state)
+    )
+
+
+def test_a_start_that_differs_in_its_last_bits_resumes(tmp_path):
+    run = {"x": X, "y": Y, "optimizer": SGD, "checkpoint": tmp_path / "run", "resume": True}
+    jrb.train(logistic(), **run, epochs=1)
+    resumed = jrb.train(as_on_another_cpu(logistic()), **run, epochs=2)
+    np.testing.assert_array_equal(
+        resumed(X), jrb.train(logistic(), X, Y, optimizer=SGD, epochs=2)(X)
+    )
+
+
+def test_a_plain_function_is_an_objective(tmp_path):
+    def objective(net, x, y, key, strength):
+        return jrb.losses.cross_entropy(net(x), y)
+
+    found = jrb.train(logistic(), X, Y, objective, checkpoint=tmp_path / "run")
+    np.testing.assert_allclose(found(X), jrb.train(logistic(), X, Y)(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("objective", [jrb.training.Distillation(), jrb.training.LogitMatching()])
+def test_a_student_learns_a_teachers_logits(objective):
+    logits = np.asarray(logistic(5)(X - 0.5)) * 3
+    student = jrb.train(logistic(), X, logits, objective, optimizer=optax.adam(0.1), epochs=300)
+    assert jrb.accuracy(student, X, logits.argmax(axis=1)) > 0.95
+    with pytest.raises(jrb.InputError, match="teacher's logits"):
+        jrb.train(logistic(), X, Y, objective)
+
+
+def test_any_attack_can_be_the_inner_one():
+    """On a linear model that is right with room to spare, APGD too ends at the worst corner."""
+    net, threat = logistic(), jrb.Linf(1e-4, None)
+    y = jrb.predict(net, X).argmax(axis=1)
+    objectives = SaddlePoint(threat, jrb.attacks.APGD(5)), jrb.training.RobustLogistic(threat)
+    found, exact, plain = (
+        train_step(TrainState.create(net, SGD), Recipe(objective), X, y, KEY)[1]
+        for objective in (*objectives, Standard())
+    )
+    assert abs(found - exact) < 0.05 * (exact - plain)
 
 
 def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):

@@ -1,5 +1,6 @@
 import importlib.util
 import io
+import shutil
 import socket
 import unicodedata
 import zipfile
@@ -38,6 +39,8 @@ def assert_loads(source, pixels, split="test", **options):
         ({"images": np.float32(COLOUR) / 255, "labels": np.float64(Y)}, COLOUR, {}),
         ({"x": np.asfortranarray(np.uint16(GREY) * 257), "y": Y}, GREY, {}),
         ({"x": np.float64(GREY), "y": Y}, GREY, {"scale": 255}),
+        ({"x": np.uint16(GREY), "y": Y}, GREY, {"scale": 255}),
+        ({"x": np.where(GREY > 127, 1, -3e-8), "y": Y}, GREY // 128 * 255, {}),
     ],
 )
 def test_npz_as_people_write_it(tmp_path, arrays, pixels, options):
@@ -51,6 +54,8 @@ def test_npz_as_people_write_it(tmp_path, arrays, pixels, options):
     [
         ({"x": np.array([{}], object), "y": Y}, "pickle"),
         ({"x": np.float32(GREY), "y": Y}, "scale is unknown"),
+        ({"x": GREY // 128, "y": Y}, "uint8 values of at most 1, so their scale is unknown"),
+        ({"x": np.uint16(GREY), "y": Y}, "uint16 values of at most 25.*give the value of white"),
         ({"x": np.zeros((6, 3, 8, 3)), "y": Y}, "where the channels are"),
         ({"x_train": GREY, "y_train": Y}, "holds x_train, y_train"),
         ({"x": GREY, "images": GREY, "y": Y}, "expected one pair"),
@@ -95,6 +100,14 @@ def turned(image, path):
     image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
 
 
+def turned_after_its_pixels(image, path):
+    turned(image, path)
+    content = path.read_bytes()
+    start = content.index(b"eXIf") - 4
+    end = start + 12 + int.from_bytes(content[start : start + 4])
+    path.write_bytes(content[:start] + content[end:-12] + content[start:end] + content[-12:])
+
+
 def with_palette(image, path):
     colours, indices = np.unique(
         np.reshape(image.convert("RGB"), (-1, 3)), axis=0, return_inverse=True
@@ -111,6 +124,7 @@ def with_palette(image, path):
         (COLOUR, {"suffix": ".PNG"}),
         (COLOUR, {"suffix": ".bmp"}),
         (COLOUR, {"save": turned}),
+        (COLOUR, {"save": turned_after_its_pixels}),
         (COLOUR, {"save": turned, "suffix": ".tif"}),
         (GREY, {"save": with_palette}),
         (COLOUR, {"save": with_palette}),
@@ -163,6 +177,72 @@ def test_bad_image_folders_are_named(tmp_path, name, write, cause):
         jrb.load_data(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("archive/Pets/TrainImages", "archive/Pets/TestImages"),
+        ("trainset", "testset"),
+    ],
+)
+def test_splits_as_people_name_and_wrap_them(tmp_path, train, test):
+    write_images(tmp_path / train, COLOUR)
+    write_images(tmp_path / test, GREY)
+    assert_loads(tmp_path, COLOUR, "train")
+    assert_loads(tmp_path, GREY)
+
+
+def test_a_wrapper_is_descended_and_a_class_may_be_a_train(tmp_path):
+    folder = write_images(tmp_path / "wrapper", GREY)
+    assert_loads(tmp_path, GREY)
+    write_images(folder / "zz freight train", GREY)
+    assert jrb.load_dataset(tmp_path).class_names == (*CLASSES, "zz freight train")
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["a/cat", "a/dog", "b/cat", "b/dog"], "which level names the classes"),
+        (["train", "test"], "no folders of images in them"),
+        (["test_a/cat", "test_b/cat"], "give test_a or test_b"),
+    ],
+)
+def test_folders_that_are_ambiguous_are_refused(tmp_path, folders, cause):
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        Image.fromarray(GREY[0]).save(tmp_path / folder / "a.png")
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.load_data(tmp_path)
+
+
+def test_images_that_use_few_of_their_bits_ask_for_the_scale(tmp_path):
+    write_images(tmp_path, np.uint16(GREY))
+    with pytest.raises(jrb.InputError, match="scale is unknown"):
+        jrb.load_data(tmp_path)
+    assert_loads(tmp_path, GREY, scale=255)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scaled", "corner"),
+    [
+        ((375, 500), (42, 32), (5, 0)),
+        ((333, 251), (32, 42), (0, 5)),
+        ((100, 123), (39, 32), (4, 0)),
+    ],
+)
+def test_size_is_resize_and_centre_crop(tmp_path, shape, scaled, corner):
+    """torchvision scales the shorter side to 32, rounds the other down, and crops whole pixels."""
+    blocks = np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8)
+    photograph = Image.fromarray(blocks).resize(shape[::-1], Image.Resampling.NEAREST)
+    (tmp_path / "a").mkdir()
+    photograph.save(tmp_path / "a" / "b.png")
+    expected = photograph.resize(scaled, Image.Resampling.BILINEAR).crop(
+        (*corner, *np.add(corner, 32))
+    )
+    np.testing.assert_allclose(jrb.load_data(tmp_path, size=32)[0][0] * 255, expected, atol=1.01)
+
+
 def test_size_and_the_limit_for_images(tmp_path):
     write_images(tmp_path, GREY)
     Image.new("RGB", (50, 30), (255, 0, 51)).save(tmp_path / "2" / "z.png")
@@ -176,9 +256,11 @@ def test_size_and_the_limit_for_images(tmp_path):
 class JaxrobustDigits(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
 
+    SHAPE = 28, 28, 1
+
     def _info(self):
         features = {
-            "image": tfds.features.Image(shape=(28, 28, 1)),
+            "image": tfds.features.Image(shape=self.SHAPE),
             "label": tfds.features.ClassLabel(num_classes=10),
         }
         return tfds.core.DatasetInfo(
@@ -197,6 +279,10 @@ class JaxrobustDigits(tfds.core.GeneratorBasedBuilder):
             png = io.BytesIO()  # TFDS would need TensorFlow to encode an array.
             Image.fromarray(np.uint8(np.rint(image[..., 0] * 255))).save(png, "PNG")
             yield row, {"image": png.getvalue(), "label": int(label)}
+
+
+class JaxrobustAnySize(JaxrobustDigits):
+    SHAPE = None, None, 1
 
 
 @pytest.fixture
@@ -229,6 +315,26 @@ def test_a_prepared_tfds_data_set(offline, digits, monkeypatch):
         jrb.load_data("jaxrobust_digits", "train")
     with pytest.raises(jrb.InputError, match="over max_bytes"):
         jrb.load_data("jaxrobust_digits", max_bytes=1000)
+
+
+def test_tfds_images_of_any_size_need_a_size(offline, digits, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+        JaxrobustAnySize(file_format="array_record").download_and_prepare()
+    with pytest.raises(jrb.InputError, match="need a size"):
+        jrb.load_data("jaxrobust_any_size")
+    x, y = jrb.load_data("jaxrobust_any_size", size=(28, 20))
+    assert labelled(x, y) == labelled(digits[0][:40, :, 4:24], digits[1][:40])
+
+
+def test_any_damaged_byte_of_a_tfrecord_is_noticed(offline, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "data" / "tfds", tmp_path / "copy")
+    shard = next(folder.glob("*00000-of*"))
+    content = shard.read_bytes()
+    for place in 0, 9, content.index(b"label") + 11, len(content) - 1:
+        shard.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(jrb.InputError, match="checksum"):
+            jrb.load_data(folder)
 
 
 def test_a_tfds_data_set_in_the_default_format(offline, digits):

@@ -1,5 +1,6 @@
 """Small models with known answers, and brute-force references."""
 
+import contextlib
 import struct
 
 import jax
@@ -9,6 +10,17 @@ from scipy import optimize
 import jaxrobust as jrb
 
 NORMS = [jrb.Linf, jrb.L2, jrb.L1]
+
+
+@contextlib.contextmanager
+def without_optimizations():
+    """For models so tiny that compilation is nearly all of the time."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def affine(params, x):

@@ -86,7 +86,8 @@ def _attack(
 ) -> None:
     size = task.stage_batch_size(batch_size, int((state.stage == "").sum()))
     for run in range(stage.runs):
-        waiting = state.waiting(first_step + run)
+        if not len(waiting := state.waiting(first_step + run)):
+            continue
         for rows, found, _ in task.attack(stage, run, waiting, size, progress):
             state.record_attack(first_step + run, rows, found)
 

@@ -60,8 +60,7 @@ class Head:
             is_ours or self._names_a_class or self.threshold or self._is_in_unit_range
         ):
             return self._least
-        depth = makers[0] + 1
-        return depth + ([link.name for link in self.links[depth : depth + 1]] == ["minus max"])
+        return self._past_the_shift(makers[0] + 1)
 
     @property
     def for_attacks(self) -> int:
@@ -136,7 +135,11 @@ class Head:
 
     def _beneath(self, is_in_the_way: Callable[[Link], bool]) -> int:
         depths = (i + 1 for i, link in enumerate(self.links) if is_in_the_way(link))
-        return max(depths, default=self._least)
+        return max(map(self._past_the_shift, depths), default=self._least)
+
+    def _past_the_shift(self, depth: int) -> int:
+        """Taking the maximum away is part of a softmax."""
+        return depth + any(link.name == "minus max" for link in self.links[depth : depth + 1])
 
     @property
     def _least(self) -> int:
@@ -195,7 +198,7 @@ def logits_of(apply: Callable[[Any, Array], Array], params: Any, x: Any) -> Arra
 def single_threshold(output: Node) -> float:
     """Whether one output is a logit, a probability or the logarithm of one shows in its range."""
     lowest, highest = value_range(output)
-    if not output.moving or lowest < -_NUDGE < _NUDGE < highest:
+    if not output.moving or lowest == highest or lowest < -_NUDGE < _NUDGE < highest:
         return 0.0
     used = {node.operation for node in tracing.in_order(output) if node.moving}
     if -_NUDGE <= lowest < 0.5 < highest <= 1 + _NUDGE:

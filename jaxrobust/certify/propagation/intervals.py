@@ -26,7 +26,7 @@ WIDER_BALL = 1 + 2.0**-18
 class Sum(NamedTuple):
     """A value that is a sum: how many roundings it may hold, and its terms' total magnitude."""
 
-    roundings: int
+    roundings: Any
     size: Array
 
 
@@ -135,20 +135,25 @@ class Intervals:
         if doubt is not None:
             doubt *= 1 + gamma(step.terms + _OTHER_ROUNDINGS)
         # A sum that has no other use may never be formed: a product may start from its bias.
-        merged = step.only_adds or (not step.terms and step.stretch is not None)
-        parts = [
-            i.total if merged and i.total and self._uses[operand] == 1 else Sum(0, i.magnitude)
+        merges = step.only_adds or (not step.terms and step.stretch is not None)
+        merged = [
+            i.total if merges and self._uses[operand] == 1 else None
             for operand, i in zip(step.inputs, inputs, strict=True)
         ]
         if not step.terms:
-            (count, size), *_ = parts
-            return doubt, Sum(count, step.apply(size)) if count else None
+            return doubt, merged[0] and merged[0]._replace(size=step.apply(merged[0].size))
+        parts = [part or Sum(0, i.magnitude) for part, i in zip(merged, inputs, strict=True)]
+        terms: Any = step.terms
+        if step.row_norms is not None:
+            # The zeros from dead ReLUs add no rounding.
+            alive = jnp.count_nonzero((inputs[0].lower != 0) | (inputs[0].upper != 0))
+            terms = jnp.float32(jnp.minimum(alive, terms))
         repeats = step.terms if len(parts) == 1 and step.offset is None else 1
-        roundings = repeats * sum(part.roundings for part in parts) + step.terms + _OTHER_ROUNDINGS
+        roundings = repeats * sum(part.roundings for part in parts) + terms + _OTHER_ROUNDINGS
         offset = 0 if step.offset is None else step.offset
         size = step.absolute(*(part.size for part in parts)) + offset
         error = gamma(roundings) * size
-        if any(part.roundings for part in parts):
+        if any(merged):
             unpaid = (part.size * (gamma(roundings) - gamma(part.roundings)) for part in parts)
             error = step.absolute(*unpaid) + gamma(roundings) * offset
         noise = 2 * error + step.terms * DUST

@@ -1,6 +1,9 @@
 """How far float32 can be from exact arithmetic in sums and products."""
 
 import math
+from typing import Any
+
+import jax.numpy as jnp
 
 UNIT = 2.0**-24
 """The most that one rounding changes a value by, as a share of it."""
@@ -12,10 +15,12 @@ FLOOR = 2.0**-100
 """Added to each factor's magnitude, so that its share of rounding also covers flushing it."""
 
 
-def gamma(roundings: int) -> float:
+def gamma(roundings: Any) -> Any:
     """A sum of that many products, in any order, is off by at most this share of their magnitudes.
 
     It is a little above the textbook's, since the magnitudes are themselves summed in float32.
     """
     share = roundings * UNIT
-    return share / (1 - 2 * share) if share < 0.25 else math.inf
+    if isinstance(share, float):
+        return share / (1 - 2 * share) if share < 0.25 else math.inf
+    return jnp.where(share < 0.25, share / (1 - 2 * share), math.inf)

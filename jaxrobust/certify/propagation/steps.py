@@ -131,8 +131,11 @@ def maximum(shape: tuple[int, ...], a: Any, b: Any) -> Step:
         else v
         for v in (a, b)
     )
-    if isinstance(b, Constant) and not (b.ends or is_traced(b.value) or np.any(b.value)):
-        return Maximum(shape, (a,))
+    if isinstance(b, Constant) and not (b.ends or is_traced(b.value)):
+        if not np.any(np.asarray(b.value)):
+            return Maximum(shape, (a,))
+        if np.all(np.asarray(b.value) == -np.inf):
+            return a
     gap = combination(shape, jnp.subtract, jnp.add, [a, b], terms=2)
     if isinstance(b, Step):
         return Maximum(shape, (gap, a, b))

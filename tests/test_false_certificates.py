@@ -1,0 +1,218 @@
+"""Models that a careless reading certifies, though a point in the ball changes their prediction."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from toys import labels_of, mlp, uniform, without_optimizations
+
+import jaxrobust as jrb
+from jaxrobust import tracing
+from jaxrobust.certify.propagation import graph, products
+
+HALVES, THREAT = np.full((1, 2), 0.5, np.float32), jrb.Linf(0.1)
+
+
+def margin(model, x=HALVES, y=(1,), threat=THREAT, method="crown"):
+    return jrb.certify.bounds(model, x, y, threat, method, stop_early=False).margin
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float16, jnp.bfloat16])
+def test_integer_and_half_precision_weights_are_proved_rightly(dtype):
+    model = jrb.as_model(lambda w, x: 0.05 - jax.nn.relu(x @ w), np.array([[1], [-1]], dtype))
+    found = margin(model, HALVES[[0, 0]], [1, 1], jrb.Linf([[0.1], [0.02]]))
+    np.testing.assert_allclose(found, [-0.15, 0.01], atol=1e-5)
+
+
+def test_no_image_that_pgd_breaks_is_certified_with_int8_weights(digit_net, digits):
+    def quantised(layer):
+        scale = np.abs(layer.kernel[...]).max() / 128
+        return (
+            np.int8(np.clip(np.rint(layer.kernel[...] / scale), -128, 127)),
+            scale,
+            layer.bias[...],
+        )
+
+    def net(layers, x):
+        (w, scale, b), (v, other_scale, c) = layers
+        return jax.nn.relu(x.reshape(len(x), -1) @ w * scale + b) @ v * other_scale + c
+
+    model = jrb.as_model(net, [quantised(layer) for layer in (*digit_net.hidden, digit_net.output)])
+    x, y, threat = digits[0][:40], digits[1][:40], jrb.Linf(np.repeat([0.01, 0.1], 20))
+    certified = margin(model, x, y, threat) > 0
+    assert not (certified & jrb.run_attack(model, x, y, threat).success).any()
+    assert certified[:20].sum() >= 15
+
+
+def test_squares_of_half_precision_weights_do_not_underflow():
+    w, x = np.full((784, 1), 1.5e-4, np.float16), np.full((1, 784), 0.5)
+    found = margin(lambda x: 1 - 1000 * jax.nn.relu((x - 0.5) @ w), x, threat=jrb.L2(1))
+    assert found[0] == pytest.approx(1 - 1000 * 28 * float(w[0, 0]), abs=0.01)
+
+
+def test_an_index_out_of_range_is_clamped_as_the_model_does():
+    found = margin(lambda x: 0.55 - x[:, jnp.arange(2) + 1][:, 1:])
+    assert found[0] == pytest.approx(-0.05, abs=1e-5)
+
+
+def test_mutable_arrays_and_callbacks_are_refused_by_name():
+    def accumulates(x):
+        total = jax.new_ref(jnp.zeros((len(x), 1)))
+        total[...] += x[:, :1]
+        return 0.55 - total[...]
+
+    def asks_the_host(x):
+        def step(total, _):
+            return total + jax.pure_callback(lambda: np.float32(1), total), None
+
+        return jax.lax.scan(step, jnp.float32(0), length=2)[0] - x[:, 0]
+
+    for model, name in (accumulates, "new_ref"), (asks_the_host, "scan"):
+        with pytest.raises(jrb.UnsupportedOperation, match=name):
+            margin(model)
+    assert jrb.run_attack(accumulates, HALVES, [1], THREAT).success.all()
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda x: (0.55 if len(x) > 1 else 5) - x[:, 0], "must not depend on the batch"),
+        (lambda x: 0.55 - x[:, int(len(x) > 1)], "must not depend on the batch"),
+        # These agree except in a narrow band, which no point that is tried falls in.
+        (lambda x: 0.1 - (len(x) > 1) * jax.nn.relu(1 - 1e3 * abs(x[:, 0] - 0.53)), "a branch"),
+    ],
+)
+def test_a_branch_on_the_batch_size_is_refused(model, cause):
+    with pytest.raises(jrb.InputError, match=cause):
+        margin(model, np.float32([[0.5, 0.3]]), method="ibp")
+
+
+def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
+    monkeypatch.setattr(jrb.Linf, "worst_drop", lambda *_: 0.0)
+    for run in jrb.certify.bounds, jrb.audit:
+        with pytest.raises(jrb.InputError, match="was seen to have"):
+            run(lambda x: 0.7 - x[:, 0], HALVES, [1], THREAT)
+
+
+def test_a_graph_that_was_misread_is_an_error(monkeypatch):
+    monkeypatch.setattr(graph.steps, "maximum", lambda shape, a, b: a)
+    with pytest.raises(jrb.InputError, match="differs from the graph"):
+        margin(lambda x: jax.nn.relu(x[:, 0] - 1) + 2)
+
+
+def test_underflow_hides_nothing():
+    assert margin(lambda x: 0.55 - jax.nn.relu(x[:, :1] * 5e-38) * 2e37) <= -0.05
+    # In exact arithmetic a denormal weight counts, though XLA takes it for zero.
+    assert margin(lambda x: 0.05 - (x[:, :1] * 1e38) @ np.float32([[1e-39]])) <= -0.01
+
+
+def test_the_allowance_follows_the_length_of_a_sum():
+    count, eps = 150_528, 1 / 255
+    x, w = np.full((2, count), 0.7, np.float32), np.full((count, 1), 0.1, np.float32)
+    worst = count * float(w[0, 0]) * (float(x[0, 0]) - eps)
+
+    def net(bias, x):
+        return jnp.concatenate([x @ w, jnp.full((len(x), 1), bias)], axis=1)
+
+    tight, wide = (
+        margin(jrb.as_model(net, worst + gap), x, [0, 0], jrb.Linf(eps))[0] for gap in (0.5, -500)
+    )
+    assert tight <= -0.5
+    one_at_a_time = np.cumsum((x[0] - np.float32(eps)) * w[:, 0], dtype=np.float32)[-1]
+    assert 0 < wide <= one_at_a_time - (worst - 500)
+
+
+def test_a_product_may_start_from_its_bias():
+    """Added to 1 one at a time, none of the terms counts, so the score is -0.0001."""
+    w = np.full((4000, 1), 5e-8, np.float32)
+    assert margin(lambda x: x @ w + 1 - 1.0001, np.ones((1, 4000)), threat=jrb.Linf(0)) <= 0
+
+
+def test_rounding_among_the_weights_is_allowed_for():
+    def net(big, x):
+        return 0.5 - ((big[0] + 1) - big[1]) + 0 * x[:, 0]  # 0.5 in float32, and -0.5 exactly.
+
+    assert margin(jrb.as_model(net, np.float32([1e8, 1e8]))) <= -0.5
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda w: w / jnp.sqrt((w**2).sum(axis=0)),
+        lambda w: (w - w.mean()) * jax.lax.rsqrt(w.var() + 1e-5),
+        lambda w: jnp.round(w / (s := jnp.abs(w).max() / 127.3)).astype(jnp.int8) * s,
+        lambda w: jnp.where(w > 0, jax.nn.softplus(w), 0) @ jnp.eye(3),
+    ],
+)
+def test_weights_that_the_model_computes_cost_little(prepare):
+    model, x = jrb.as_model(lambda w, x: x @ prepare(w), uniform(4, 3) - 0.5), uniform(3, 4, seed=1)
+    y = labels_of(model, x)
+    found, lead = margin(model, x, y, jrb.Linf(0), "ibp"), -jrb.losses.margin(model(x), y)
+    assert (found < lead).all()
+    np.testing.assert_allclose(found, lead, atol=1e-3)
+
+
+def test_a_barrier_does_not_mix_up_its_operands():
+    def net(x):
+        _, large = jax.lax.optimization_barrier((x, 100 * x))
+        return 3 - jax.nn.relu((large - 50) @ np.ones((2, 1), np.float32))
+
+    assert margin(net, threat=jrb.L2(0.1))[0] == pytest.approx(3 - 10 * 2**0.5, abs=0.01)
+
+
+def test_a_product_that_asks_for_less_precision_is_refused():
+    with pytest.raises(jrb.UnsupportedOperation, match="BF16_BF16_F32"):
+        margin(lambda x: jnp.matmul(x, np.ones((2, 1), "f4"), precision="BF16_BF16_F32"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strides": 2, "padding": "SAME"},
+        {"kernel_dilation": 2, "feature_group_count": 2, "padding": ((2, 0), (-1, 1))},
+        {"input_dilation": 2, "strides": (1, 3), "padding": ((0, 0), (1, 1))},
+    ],
+)
+def test_the_convolution_for_accelerators_is_the_same_function(options, monkeypatch):
+    x, layer = uniform(2, 6, 7, 4), nnx.Conv(4, 6, (3, 2), rngs=nnx.Rngs(0), **options)
+    nodes = tracing.in_order(tracing.trace(layer, x).outputs)
+    (node,) = (node for node in nodes if node.operation == "conv_general_dilated")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision("highest"):
+        expected = layer(x)
+    np.testing.assert_allclose(products.direct(node)(x, layer.kernel[...]), expected, atol=1e-5)
+
+
+class TestOrdinaryModels:
+    MODEL, X = mlp([4, 8, 3], seed=1), uniform(5, 4)
+
+    def verdicts(self, model):
+        y, threat = labels_of(self.MODEL, self.X), jrb.Linf([0.001, 0.002, 0.003, 1, 1])
+        with without_optimizations():
+            return jrb.audit(model, self.X, y, threat).verdicts.tolist()
+
+    EXPECTED = ("certified",) * 3 + ("broken",) * 2
+
+    def test_one_that_ends_in_squeeze(self):
+        assert self.verdicts(lambda x: self.MODEL(x)[:, None].squeeze()) == [*self.EXPECTED]
+        assert margin(lambda x: (0.7 - x[:, :1]).squeeze())[0] == pytest.approx(0.1, abs=1e-5)
+
+    def test_one_in_float64(self):
+        with jax.enable_x64():
+            wide = jax.tree.map(lambda w: np.float64(w) * (1 + 1e-12), self.MODEL)
+            assert self.verdicts(wide) == [*self.EXPECTED]
+
+    def test_one_in_the_newer_forms_of_checkpoints_and_derivatives(self):
+        flags = {"jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"} & jax.config.values.keys()
+        before = {flag: jax.config.values[flag] for flag in flags}
+        try:
+            for flag in flags:
+                jax.config.update(flag, True)
+            same = jax.custom_vjp(lambda x: x)
+            same.defvjp(lambda x: (x, None), lambda _, gradient: (gradient,))
+            net = jax.checkpoint(lambda x: jax.nn.softmax(1000 * self.MODEL(same(x))))
+            assert self.verdicts(net) == [*self.EXPECTED]
+        finally:
+            for flag, value in before.items():
+                jax.config.update(flag, value)

@@ -1,0 +1,9 @@
+"""These run with XLA's optimisations on, since those change how a program rounds."""
+
+import numpy as np
+import programs
+
+
+def test_no_point_is_below_a_proved_margin():
+    margin, least = np.hstack([programs.check(seed) for seed in range(8)])
+    assert (margin > 0).sum() > 0.5 * (least > 0).sum() > 5
