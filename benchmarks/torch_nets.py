@@ -8,6 +8,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 # Tiny gradients are otherwise very slow on a CPU. XLA flushes them too.
 torch.set_flush_denormal(True)
+torch.backends.cudnn.benchmark = True
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def to_torch(weights, layout=torch.channels_last):
@@ -38,7 +40,7 @@ def to_torch(weights, layout=torch.channels_last):
         layers = [flatten, layer("hidden.0"), relu, layer("hidden.1"), relu, layer("output")]
     else:
         layers = _resnet(weights)
-    return nn.Sequential(*layers).eval().requires_grad_(False).to(memory_format=layout)
+    return nn.Sequential(*layers).eval().requires_grad_(False).to(DEVICE, memory_format=layout)
 
 
 class _FlattenChannelsLast(nn.Module):
@@ -67,11 +69,12 @@ def from_checkpoint(path):
 
 def to_tensors(x, y, layout=torch.channels_last):
     images = torch.tensor(x).permute(0, 3, 1, 2)
-    return torch.empty(images.shape, memory_format=layout).copy_(images), torch.tensor(y).long()
+    laid_out = torch.empty(images.shape, device=DEVICE, memory_format=layout).copy_(images)
+    return laid_out, torch.tensor(y, device=DEVICE).long()
 
 
 def autoattack_survivors(module, x, y, norm, eps):
     images, labels = to_tensors(x, y, torch.contiguous_format)
-    attack = AutoAttack(module, norm=norm, eps=eps, seed=0)
+    attack = AutoAttack(module, norm=norm, eps=eps, seed=0, device=DEVICE)
     _, predicted = attack.run_standard_evaluation(images, labels)
     return int((predicted == labels).sum())

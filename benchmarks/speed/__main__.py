@@ -1,6 +1,7 @@
 """Time jaxrobust beside its peers, on the same weights and data, and print Markdown tables."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,9 @@ import tyro
 import workloads
 
 OURS = "jaxrobust", "bfloat16", "audit"
+
+# On a GPU the contenders share its memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @contextmanager
@@ -51,9 +55,10 @@ def measure(folder, workload, chosen, rounds):
     return turns[0], turns[1:]
 
 
-def compare(folder, workload, rounds, bfloat16):
+def compare(folder, workload, rounds, bfloat16, skip):
     cold = workload.startswith("autoattack")
     names = [*workloads.CONTENDERS[workload], *["bfloat16"] * (bfloat16 and not cold)]
+    names = [name for name in names if name not in skip]
     chosen = {name: best_setting(folder, workload, name) for name in names}
     if cold:
         # An evaluation is run once, so each round starts afresh and includes compilation.
@@ -82,6 +87,7 @@ def main(
     reference: Path | None = None,
     rounds: int = 7,
     bfloat16: bool = False,
+    skip: tuple[str, ...] = (),
     folder: Path = Path("runs/speed"),
 ):
     """Time jaxrobust beside its peers.
@@ -91,13 +97,14 @@ def main(
         reference: Wong and Kolter's network as safetensors. Without it AutoAttack is skipped.
         rounds: Timed runs of each contender, after a first one that includes compilation.
         bfloat16: Also time jaxrobust with that option.
+        skip: Contenders to leave out.
         folder: Where the networks and best settings are kept between runs.
     """
     only = [name for name in only if reference or not name.endswith("reference")]
     folder.mkdir(parents=True, exist_ok=True)
     workloads.prepare(folder, {name.split("-")[1] for name in only}, reference)
     for workload in only:
-        compare(folder, workload, rounds, bfloat16)
+        compare(folder, workload, rounds, bfloat16, skip)
 
 
 tyro.cli(main)

@@ -37,7 +37,9 @@ def art_pgd(module, shape, batch, step_size, steps):
         batch_size=batch,
         verbose=False,
     )
-    return lambda x, y: torch.from_numpy(attack.generate(x.numpy(), y.numpy()))
+    return lambda x, y: torch.tensor(
+        attack.generate(x.cpu().numpy(), y.cpu().numpy()), device=x.device
+    )
 
 
 def settings(make_attack, folder, task, network):

@@ -22,6 +22,8 @@ with contextlib.redirect_stdout(sys.stderr):
         run, survivors = settings[line.strip()]
         start = time.perf_counter()
         result = run()
+        if side == "on_torch" and (cuda := sys.modules["torch"].cuda).is_available():
+            cuda.synchronize()
         seconds = time.perf_counter() - start
         # Unlike getrusage's, this peak does not start from the parent's.
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10

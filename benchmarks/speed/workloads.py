@@ -76,15 +76,16 @@ def prepare(folder, networks, reference):
 def _prepare_resnet(folder):
     import torch
     from export import export, resnet
-    from torch_nets import to_tensors
+    from torch_nets import DEVICE, to_tensors
 
     torch.manual_seed(0)
-    net = resnet((64, 128, 256, 512), 2, 10)
+    net = resnet((64, 128, 256, 512), 2, 10).to(DEVICE)
     optimizer = torch.optim.Adam(net.parameters(), LEARNING_RATE)
     images, labels = to_tensors(*data(folder, "resnet", "train", None))
     for x, y in zip(images.split(TRAIN_BATCH), labels.split(TRAIN_BATCH), strict=True):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(net(x), y).backward()
         optimizer.step()
+    net.cpu()
     np.savez(folder / "resnet.npz", **{name: w.numpy() for name, w in net.state_dict().items()})
     export(net, folder / "resnet.onnx", (3, 32, 32), dynamo=True, batch=None)
