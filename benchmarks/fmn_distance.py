@@ -1,9 +1,11 @@
 """FMN's median distance beside adv-lib's, on a checkpoint of FC, at the same number of steps."""
 
+import itertools
 import sys
 from unittest.mock import MagicMock
 
 import numpy as np
+import torch
 from torch_nets import from_checkpoint, to_tensors
 
 import jaxrobust as jrb
@@ -17,8 +19,16 @@ x, y = (part[:500] for part in jrb.load_data("mnist-sample"))
 module, (images, labels) = from_checkpoint(sys.argv[1]), to_tensors(x, y)
 
 
-def peer_distances(order, steps, step_size):
-    found = fmn(module, images.contiguous(), labels, order, steps=steps, α_init=step_size).detach()
+# From the clean input adv-lib aims exactly at the linearised boundary. The box cuts steps short,
+# so it often never crosses. Its remedy is to start from an image that is seen as another class.
+seen_as_other = module(images).argmax(1) != labels[:, None]
+apart = torch.cdist(images.flatten(1), images.flatten(1)).where(seen_as_other, torch.inf)
+STARTS = None, images[apart.argmin(1)].contiguous()
+
+
+def peer_distances(order, steps, step_size, start):
+    options = {"steps": steps, "α_init": step_size, "starting_points": start}  # noqa: RUF001
+    found = fmn(module, images.contiguous(), labels, order, **options).detach()
     distance = (found - images).flatten(1).norm(order, dim=1)
     # Its examples lie on the boundary to within rounding, so give them the benefit of the doubt.
     success = np.asarray(jrb.losses.margin(module(found).numpy(), y)) > -1e-3
@@ -28,7 +38,8 @@ def peer_distances(order, steps, step_size):
 for steps in map(int, sys.argv[2:] or [100]):
     for threat in jrb.Linf(), jrb.L2(), jrb.L1():
         ours = jrb.run_attack(net, x, y, threat, jrb.attacks.FMN(steps)).distance
-        peer = np.min([peer_distances(threat.order, steps, size) for size in (1, 10)], axis=0)
+        settings = itertools.product((1, 5, 10), STARTS)
+        peer = np.min([peer_distances(threat.order, steps, *s) for s in settings], axis=0)
         both = np.isfinite(ours) & np.isfinite(peer)
         print(
             f"{type(threat).__name__:5}{steps:5} steps: "

@@ -17,6 +17,8 @@ from jaxrobust.threats import Threat
 
 # The window's area halves after each of these steps, in a run of 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+# On a schedule for fewer queries, the windows shrink before large ones have done their work.
+_SHORTEST = 1000
 _TILES = 5
 
 
@@ -30,7 +32,7 @@ class Square(Attack):
     Args:
         queries: The most model evaluations per example.
         initial_share: The share of the image that the first windows cover.
-        rescale: Fit the shrinking of the windows to `queries`, rather than to 10,000.
+        rescale: Fit the shrinking of the windows to `queries`, if over 1,000, and not to 10,000.
     """
 
     needs_gradients: ClassVar[bool] = False
@@ -75,7 +77,9 @@ class Square(Attack):
             jnp.broadcast_to(threat.eps, len(x)),
             change.reshape(len(x), *image_shape(change)),
         )
-        clock = jnp.float32(index - 1) * (10_000 / self.queries if self.rescale else 1)
+        clock = jnp.float32(index - 1) * (
+            10_000 / max(self.queries, _SHORTEST) if self.rescale else 1
+        )
         share = self.initial_share / 2.0 ** jnp.sum(jnp.floor(clock) > jnp.array(_HALVINGS))
 
         def initial(key: Array, delta: Array, eps: Array) -> Array:
