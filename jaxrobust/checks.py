@@ -12,11 +12,13 @@ from jax import Array
 from jaxrobust import heads, tracing
 from jaxrobust.arrays import is_traced
 from jaxrobust.errors import InputError, first_line
+from jaxrobust.heads import ranges
 from jaxrobust.model import Model
 from jaxrobust.threats import Threat
 
 # Undoing a normalisation leaves values a few roundings outside their range.
 _ROUNDING = 2.0**-20
+_SQUASHES = {"exp", "logistic", "argmax"}
 
 
 def check_inputs(x: Any, threat: Threat | None = None, name: str = "x") -> np.ndarray:
@@ -163,21 +165,32 @@ def check_model(model: Model, x: np.ndarray) -> int:
 
 def _check_head(model: Model, x: np.ndarray, logits: np.ndarray) -> None:
     """Catches probabilities that only the values, of the outputs or of the weights, give away."""
-    sums_to_one = (logits >= 0).all() and np.allclose(logits.sum(axis=-1), 1, atol=1e-4)
-    if not sums_to_one and not (logits.shape[-1] == 2 and (logits[..., 0] == 0).all()):
+    is_single = logits.shape[-1] == 2 and (logits[..., 0] == 0).all()
+    if not (is_single or (logits >= 0).all() or (logits <= 1e-3).all()):
         return
-    head = heads.read_head(model.apply, model.params, x)
-    used = {node.operation for node in tracing.in_order(head.node_at(head.for_callers))}
-    if sums_to_one and used & {"exp", "logistic", "argmax"}:
+    head = heads.read_head(lambda _, x: model.apply(model.params, x), None, x)
+    if head.threshold is None:
+        beneath = head.node_at(head.for_attacks)
+        lowest, highest = ranges.value_range(beneath)
+        is_squashed = lowest >= 0 and highest < math.inf and ranges.tail(beneath) & _SQUASHES
+        sums_to_one = (logits >= 0).all() and np.allclose(logits.sum(axis=-1), 1, atol=1e-4)
+        used = {node.operation for node in tracing.in_order(beneath)}
+        if is_squashed or (sums_to_one and not head.for_callers and used & _SQUASHES):
+            raise InputError(
+                "the model returns probabilities with no one set of logits beneath them, which "
+                "hide gradients: select or weight classes before the softmax, and for an ensemble "
+                "return the logsumexp of its members' log_softmax"
+            )
+        return
+    hidden_by = []
+    if head.threshold != heads.read_head(model.apply, model.params, x).threshold:
+        hidden_by = ["use of weights"]
+    elif head.threshold == 0 and ((logits >= 0) & (logits <= 1)).all():
+        hidden_by = ranges.unread(head.output)
+    if hidden_by:
         raise InputError(
-            "the model returns probabilities with no one set of logits beneath them, which hide "
-            "gradients: for an ensemble, return the logsumexp of its members' log_softmax"
-        )
-    with_weights = heads.read_head(lambda _, x: model.apply(model.params, x), None, x)
-    if with_weights.threshold != head.threshold:
-        raise InputError(
-            "the model's weights make its one output a probability, though its operations do not: "
-            "return a logit, or two columns"
+            f"the model's one output may be a probability or a logit, which its {hidden_by[0]} "
+            "leaves open: return a column of zeros and the logit, or both probabilities"
         )
 
 

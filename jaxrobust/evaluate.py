@@ -1,6 +1,6 @@
 """Run a model or an attack over a whole data set, with every input checked."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust import checks, devices, precision
+from jaxrobust import checks, devices, precision, tracing
 from jaxrobust.arrays import example_keys
 from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
 from jaxrobust.attacks.base import achieved, exact_logits, solve
@@ -29,6 +29,15 @@ class Batch(NamedTuple):
     y: Any
     target: Any
     threat: Threat
+
+
+@dataclass(frozen=True)
+class _Version:
+    apply: Callable[[Any, Array], Array]
+    computation: str
+
+    def __call__(self, params: Any, x: Array) -> Array:
+        return self.apply(params, x)
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,19 @@ class Task:
         )
         devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
         return cls(model, x, y, target, threat, classes, seed)
+
+    @property
+    def computation(self) -> str:
+        """A hash of the model's operations and of all that it closes over, as they are now."""
+        pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
+        with jax.default_matmul_precision("highest"):
+            return tracing.digest(tracing.trace(self.model.apply, self.model.params, pair))
+
+    def afresh(self) -> "Task":
+        """For verdicts. Like jit, the rest would not notice a change to a function's globals."""
+        return replace(
+            self, model=Model(_Version(self.model.apply, self.computation), self.model.params)
+        )
 
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))

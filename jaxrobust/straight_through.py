@@ -18,7 +18,8 @@ from jaxrobust.heads.elementwise import is_same, scalar
 from jaxrobust.tracing import Call, Node, Trace
 
 _STAIRCASES = {"round", "floor", "ceil", "sign", "stop_gradient"}
-_WITHOUT_DERIVATIVE = {"pure_callback", "io_callback", "while"}
+_LOOPS = {"scan", "cond"}  # These count only if no gradient comes through them.
+_WITHOUT_DERIVATIVE = {"pure_callback", "io_callback", "while"} | _LOOPS
 _ARITHMETIC = {"add", "sub", "mul", "div", "max", "min"}
 
 # For operations on integers and truth values: a smooth function that they follow.
@@ -48,7 +49,8 @@ class StraightThrough:
         nodes = [node for node in tracing.in_order(logits) if node.moving]
         unchecked, dead, self._trusted = set(nodes), set[Node](), set[Node]()
         for call in program.every_call():
-            if call.has_own_derivative and (call.nodes & unchecked) - self._trusted:
+            is_opaque = call.has_own_derivative or (call.name in _LOOPS and call.body is None)
+            if is_opaque and (call.nodes & unchecked) - self._trusted:
                 (dead if through and not _has_gradient(call) else self._trusted).update(call.nodes)
         self._steps = self._sole_paths(nodes) if through else set()
         self._smoothed = {part for step in self._steps for part in _discrete_sources(step)}
@@ -80,6 +82,8 @@ class StraightThrough:
         smooth = [smoothed(place) for place in range(len(operands))]
         if name == "select_n" and len(smooth) == 3 and not _moves_data(node):
             ramp = smooth[0] * (smooth[2] - smooth[1])
+        elif name == "gather" and _is_lookup(node):
+            ramp = _along_a_table(node, operands[0], operands[1], smooth[1])
         elif name in tracing.MOVES | {"reduce_sum"}:
             moved = (tracing.is_data(node, place) for place in range(len(operands)))
             ramp = node.apply(
@@ -123,11 +127,26 @@ class StraightThrough:
         return steps - accompanied
 
 
+def _is_lookup(gather: Node) -> bool:
+    table, index = gather.inputs
+    return not table.moving and index.type.shape == (*gather.type.shape, 1)
+
+
+def _along_a_table(node: Node, table: Array, index: Array, smooth_index: Array) -> Array:
+    after, before = (
+        jnp.float32(node.apply(table, neighbour, mode=lax.GatherScatterMode.CLIP))
+        for neighbour in (index + 1, jnp.maximum(index, 1) - 1)
+    )
+    return smooth_index[..., 0] * (after - before) / 2
+
+
 def _is_step(node: Node) -> bool:
     if not tracing.is_real(node):
         return False
     if node.operation == "select_n":
         return not _moves_data(node)
+    if node.operation == "gather":
+        return _is_lookup(node)
     if node.operation == "convert_element_type":
         return not tracing.is_real(node.inputs[0])
     return _is_staircase(node)
@@ -142,7 +161,9 @@ def _followed(node: Node) -> Any:
     if node.operation == "sub":
         whole, rest = node.inputs
         rest = rest.inputs[1] if rest.operation == "select_n" else rest
-        return whole if rest.operation == "rem" and is_same(rest.inputs[0], whole) else None
+        is_fraction = rest.operation == "sub" and rest.inputs[1].operation in _STAIRCASES
+        is_left_over = rest.operation == "rem" or is_fraction
+        return whole if is_left_over and is_same(rest.inputs[0], whole) else None
     if node.operation not in _STAIRCASES | _WITHOUT_DERIVATIVE:
         return None
     # Foreign code that keeps its operand's shape is taken for a filter, such as JPEG.

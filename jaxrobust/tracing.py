@@ -1,6 +1,7 @@
 """A traced function as a graph that can be read, and run again with its inner values in reach."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -166,7 +167,8 @@ def digest(program: Trace) -> str:
     for call in program.every_call():
         if call.body is None:
             params = [node.params for node in call.outputs[:1]]
-            line = repr((call.name, params, [*map(mention, call.inputs + call.outputs)]))
+            values = [(mention(n), n.type.dtype) for n in call.inputs + call.outputs]
+            line = repr((call.name, params, values))
             whole.update(re.sub(r"0x[0-9a-fA-F]+", "", line).encode())
     whole.update(repr([*map(mention, jax.tree.leaves(program.outputs))]).encode())
     return whole.hexdigest()[:16]
@@ -227,6 +229,19 @@ def _applier(equation: Any) -> Callable[..., list[Any]]:
         return list(results) if primitive.multiple_results else [results]
 
     return apply
+
+
+def terms(node: Node) -> int:
+    """The most terms in one result of a product, or of a sum over axes or windows."""
+    name, params, shape = node.operation, node.params, node.inputs[0].type.shape
+    if name == "dot_general":
+        return math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        kernel = node.inputs[1].type
+        return kernel.size // max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
+    if name == "reduce_window_sum":
+        return math.prod(params["window_dimensions"])
+    return math.prod(shape[axis] for axis in params.get("axes", [params.get("axis")]))
 
 
 def is_data(node: Node, place: int) -> bool:

@@ -133,6 +133,16 @@ def test_a_model_that_agrees_only_on_the_data_is_another_computation(
             jrb.audit(other, **run, resume=True)
 
 
+def test_the_same_bytes_of_another_type_are_other_weights(tmp_path):
+    def net(w, x):
+        return 0.1 - jax.nn.relu(x - 0.59999) @ w
+
+    run = {"x": [[0.5]], "y": [1], "threat": jrb.Linf(0.1), "checkpoint": tmp_path / "state"}
+    jrb.audit(jrb.as_model(net, np.int16([-1])), **run)
+    with pytest.raises(jrb.InputError, match="different model"):
+        jrb.audit(jrb.as_model(net, np.uint16([65535])), **run, resume=True)
+
+
 def test_a_version_1_audit_keeps_its_examples_and_is_proved_again(tmp_path):
     """The stored file certifies the first row, wrongly. Never regenerate it."""
     path = shutil.copy(

@@ -139,6 +139,8 @@ def test_training_sees_the_same_intervals_as_the_certifier():
     [
         (jnp.tanh, "tanh"),
         (jnp.round, "round"),
+        (lambda x: x @ jax.random.normal(jax.random.key(0), (3, 3)), "random_seed"),
+        (lambda x: jax.lax.pad(x[:, :2], x[0, 0] * 0, [(0, 0, 0), (0, 1, 0)]), "pad with a value"),
         (lambda x: x * x, "mul by a value that depends on the input"),
         (lambda x: x.astype(jnp.bfloat16), "conversion to bfloat16"),
         (lambda x: jax.lax.fori_loop(0, 2, lambda _, v: v + 1, x), "scan"),

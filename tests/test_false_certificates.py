@@ -1,5 +1,7 @@
 """Models that a careless reading certifies, though a point in the ball changes their prediction."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +90,57 @@ def test_a_branch_on_the_batch_size_is_refused(model, cause):
         margin(model, np.float32([[0.5, 0.3]]), method="ibp")
 
 
+def mean(x):
+    """From -1 to 1 over THREAT round a hundred halves, and near 0 at a random corner."""
+    return 10 * (x.mean(axis=1) - 0.5)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda m: jax.nn.softmax(jnp.tanh(jnp.c_[6 + 5.5 * m, 8 + 5.5 * m]))[:, 1],
+        lambda m: jax.nn.softmax(jnp.clip(jnp.c_[m, m + 1], -1, 1))[:, 1] - 0.6,
+        lambda m: jnp.float32(jnp.c_[100 + 50 * m, 110 + 50 * m].astype(jnp.int8)),
+        lambda m: jnp.c_[-300 + 200 * m, 100 + 0 * m].astype(jnp.float8_e4m3fn),
+        lambda m: jnp.sqrt(0.5 + m) < 2,
+        lambda m: jax.nn.one_hot(
+            jnp.stack([jnp.c_[0 * m, 5 + m], jnp.c_[0 * m, 0.5 - m]]).argmax(2), 2
+        ).sum(0),
+    ],
+)
+def test_a_head_that_ties_or_fails_somewhere_in_the_ball_is_not_certified(fn):
+    model, x = jrb.as_model(lambda x: fn(mean(x))), np.full((1, 100), 0.5, np.float32)
+    assert jrb.accuracy(model, np.vstack([x, x + 0.099, x - 0.099]), [1, 1, 1]) < 1
+    with contextlib.suppress(jrb.UnsupportedOperation):
+        assert margin(model, x, method="ibp") <= 0
+
+
+def test_an_output_that_depends_on_other_examples_is_refused():
+    with pytest.raises(jrb.UnsupportedOperation, match="from another's input"):
+        margin(lambda x: 0.2 - jax.nn.relu(jnp.roll(mean(x), 1) - 1.1), method="ibp")
+
+
+def test_a_function_whose_globals_changed_is_read_again():
+    shift = [5]
+
+    def net(w, x):
+        return w * mean(x) + shift[0]
+
+    assert margin(jrb.as_model(net, 1.0), method="ibp") > 0
+    shift[0] = -5
+    assert margin(jrb.as_model(net, 1.0), method="ibp") < 0
+
+
+def test_a_sum_may_round_differently_in_each_of_its_uses():
+    """XLA can add the two constants first, and then returns -0.5."""
+
+    def net(x):
+        shifted = x[:, 0] - 2.0**25
+        return ((shifted + 1) - shifted) - 0.5
+
+    assert margin(net, np.float32([[2**25]]), threat=jrb.Linf(0, None), method="ibp") <= -0.5
+
+
 def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
     monkeypatch.setattr(jrb.Linf, "worst_drop", lambda *_: 0.0)
     for run in jrb.certify.bounds, jrb.audit:
@@ -129,11 +182,18 @@ def test_a_product_may_start_from_its_bias():
     assert margin(lambda x: x @ w + 1 - 1.0001, np.ones((1, 4000)), threat=jrb.Linf(0)) <= 0
 
 
-def test_rounding_among_the_weights_is_allowed_for():
-    def net(big, x):
-        return 0.5 - ((big[0] + 1) - big[1]) + 0 * x[:, 0]  # 0.5 in float32, and -0.5 exactly.
-
-    assert margin(jrb.as_model(net, np.float32([1e8, 1e8]))) <= -0.5
+@pytest.mark.parametrize(
+    ("one", "weights"),
+    [
+        (lambda w: (w[0] + 1) - w[1], [1e8, 1e8]),
+        (lambda w: jnp.sign(w[0]), [1e-40]),
+        (lambda w: w[0] / 2e38 * 2, [1e38]),
+    ],
+)
+def test_rounding_among_the_weights_is_allowed_for(one, weights):
+    """Each is 1 in exact arithmetic, and may be 0 in float32."""
+    model = jrb.as_model(lambda w, x: 0.5 - one(w) + 1e-9 * x[:, 0], np.float32(weights))
+    assert margin(model, method="ibp") <= -0.5
 
 
 @pytest.mark.parametrize(
@@ -142,7 +202,7 @@ def test_rounding_among_the_weights_is_allowed_for():
         lambda w: w / jnp.sqrt((w**2).sum(axis=0)),
         lambda w: (w - w.mean()) * jax.lax.rsqrt(w.var() + 1e-5),
         lambda w: jnp.round(w / (s := jnp.abs(w).max() / 127.3)).astype(jnp.int8) * s,
-        lambda w: jnp.where(w > 0, jax.nn.softplus(w), 0) @ jnp.eye(3),
+        lambda w: jnp.where((w > 0) & (w < 0.4), jax.nn.softplus(w), 0) @ jnp.eye(3),
     ],
 )
 def test_weights_that_the_model_computes_cost_little(prepare):
@@ -151,6 +211,16 @@ def test_weights_that_the_model_computes_cost_little(prepare):
     found, lead = margin(model, x, y, jrb.Linf(0), "ibp"), -jrb.losses.margin(model(x), y)
     assert (found < lead).all()
     np.testing.assert_allclose(found, lead, atol=1e-3)
+
+
+def test_a_mask_from_the_weights_counts_only_if_rounding_cannot_change_it():
+    def net(w, x):
+        return 1 - jnp.where(w * 3 > 0.3, x, 0).sum(axis=1)
+
+    assert margin(jrb.as_model(net, np.float32([1, 0])), method="ibp")[0] == pytest.approx(
+        0.4, abs=1e-5
+    )
+    assert margin(jrb.as_model(net, np.float32([1, 0.1])), method="ibp") < 0
 
 
 def test_a_barrier_does_not_mix_up_its_operands():

@@ -31,6 +31,7 @@ HEADS = {
     "softmax by hand": by_hand,
     "softmax of each row, jitted": jax.jit(jax.vmap(jax.nn.softmax)),
     "softmax in float16": lambda z: jax.nn.softmax(z).astype(jnp.float16),
+    "bytes": lambda z: jnp.float32((20 * z).astype(jnp.int8)),
     "rounded softmax": lambda z: jnp.round(jax.nn.softmax(z), 2),
     "sigmoid": jax.nn.sigmoid,
     "sigmoid by hand": lambda z: 1 / (1 + jnp.exp(-z)),
@@ -53,6 +54,10 @@ SINGLE = {
     "tanh": (lambda s: (1 + jnp.tanh(s)) / 2, 0.5),
     "step": (lambda s: s > 0, 0.5),
     "softmax column": (lambda s: jax.nn.softmax(jnp.c_[-s, s])[:, 1], 0.5),
+    "first column, capped": (
+        lambda s: jax.nn.softmax(30 * jnp.tanh(jnp.c_[s, -s] / 30))[:, 0],
+        0.5,
+    ),
     "logarithm": (lambda s: jnp.log(jax.nn.sigmoid(s) + 1e-12), np.log(np.float32(0.5))),
     "centred": (lambda s: jax.nn.sigmoid(s) - 0.5, 0),
     "two columns": (lambda s: jnp.c_[1 - (p := jax.nn.sigmoid(s)), p], None),
@@ -143,6 +148,10 @@ def test_one_probability_has_its_threshold_at_a_half(name):
         lambda s: jax.nn.sigmoid(jnp.c_[s, 2 * s]) @ np.float32([0.5, 0.5]),
         lambda s: jnp.exp(s) / (1 + jnp.exp(s)),
         jax.nn.log_sigmoid,
+        jax.scipy.stats.norm.cdf,
+        lambda s: jax.nn.sigmoid(s) ** 2,
+        lambda s: 1 - (1 - jax.nn.sigmoid(jnp.c_[s, s])).prod(axis=1),
+        lambda s: nnx.avg_pool(jax.nn.hard_sigmoid(jnp.c_[s, s])[..., None], (2,))[:, 0],
     ],
 )
 def test_a_probability_is_known_by_its_range(fn):
@@ -152,11 +161,17 @@ def test_a_probability_is_known_by_its_range(fn):
     ]
 
 
-def test_an_output_whose_threshold_is_unknown_is_refused():
+def test_an_output_that_cannot_be_read_is_refused():
     for model, cause in [
         (lambda x: 100 * jax.nn.hard_sigmoid(x[:, 0]), r"lies in \[0, 100\]"),
         (lambda x: jnp.exp(x[:, 0]), "threshold between its classes is unknown"),
-        (jrb.as_model(lambda w, x: w * jax.nn.hard_sigmoid(x[:, 0]), 1.0), "weights make"),
+        (
+            jrb.as_model(lambda w, x: w * jax.nn.hard_sigmoid(x[:, 0]), 1.0),
+            "use of weights leaves open",
+        ),
+        (lambda x: jax.lax.map(jax.nn.sigmoid, x[:, 0]), "scan leaves open"),
+        (lambda x: jax.nn.softmax(NET(x))[:, :3], "select or weight classes before"),
+        (lambda x: jnp.log(jax.nn.softmax(NET(x)) * np.arange(1, 5) + 1e-9), "probabilities"),
         (lambda x: (jax.nn.softmax(NET(x)) + jax.nn.softmax(-NET(x))) / 2, "probabilities"),
     ]:
         with pytest.raises(jrb.InputError, match=cause):

@@ -8,18 +8,10 @@ import flax
 import jax
 import numpy as np
 
-from jaxrobust import tracing
 from jaxrobust.arrays import evenly_spaced
 from jaxrobust.evaluate import Task
 
 _PROBES = 16
-
-
-def computation(task: Task) -> str:
-    """A hash of the model's operations and of all that it closes over."""
-    pair = jax.ShapeDtypeStruct((2, *task.x.shape[1:]), np.float32)
-    with jax.default_matmul_precision("highest"):
-        return tracing.digest(tracing.trace(task.model.apply, task.model.params, pair))
 
 
 def software() -> str:

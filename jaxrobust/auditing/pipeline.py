@@ -48,7 +48,7 @@ def audit(
         resume: Continue from `checkpoint` if it exists.
         bfloat16: Take the attacks' gradients in bfloat16. Logits and bounds stay float32.
     """
-    task = Task.of(model, x, y, threat, seed=seed)
+    task = Task.of(model, x, y, threat, seed=seed).afresh()
     checks.check_finite_eps(threat, "an audit")
     check_count("the number of examples", len(task.x))
     logits, safety, flat = map_batches(

@@ -103,7 +103,7 @@ class _File:
             "threat": f"{type(task.threat).__name__} {fingerprint(task.threat)}",
             "seed": int(task.seed),
         }
-        self.code = {"software": identity.software(), "computation": identity.computation(task)}
+        self.code = {"software": identity.software(), "computation": task.computation}
         probes = identity.probes(task)
         self.probes = {"probes": probes, "probe_logits": task.logits(probes)}
 

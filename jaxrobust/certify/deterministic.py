@@ -88,7 +88,7 @@ def bounds(
     check_choice("method", method, get_args(Method))
     check_count("steps", steps)
     check_count("neurons", neurons)
-    task = Task.of(model, x, y, threat)
+    task = Task.of(model, x, y, threat).afresh()
     checks.check_finite_eps(threat, "a certificate")
     prover = Prover(task, Effort(method, steps, neurons), stop_early=stop_early)
     count = len(task.x)

@@ -1,6 +1,5 @@
-"""Monotone functions of one value as NumPy functions, and the ranges that follow from them."""
+"""Monotone functions of one value as NumPy functions."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -14,9 +13,8 @@ from jaxrobust import tracing
 from jaxrobust.tracing import Node
 
 Range = tuple[float, float]
-ANYTHING: Range = (-math.inf, math.inf)
 
-_RISING: dict[str, Callable[..., Any]] = {
+RISING: dict[str, Callable[..., Any]] = {
     "logistic": special.expit,
     "tanh": np.tanh,
     "erf": special.erf,
@@ -36,7 +34,7 @@ _RISING: dict[str, Callable[..., Any]] = {
 }
 _FIRST_RISING = {"sub": operator.sub, "gt": np.greater, "ge": np.greater_equal}
 _FIRST_FALLING = {"neg": np.negative, "lt": np.less, "le": np.less_equal}
-_SAME_VALUES = tracing.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze"}
+SAME_VALUES = tracing.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze"}
 
 
 class Monotone(NamedTuple):
@@ -48,7 +46,7 @@ class Monotone(NamedTuple):
 
 def scalar(node: Node) -> float | None:
     """The one number that fills `node`, if that is known before the code runs."""
-    while node.operation in _SAME_VALUES:
+    while node.operation in SAME_VALUES:
         node = node.inputs[node.index]
     if node.moving or (node.operation != "constant" and node.type.size != 1):
         return None
@@ -76,16 +74,16 @@ def monotone(node: Node, range_of: Callable[[Node], Range]) -> Monotone | None:
     operand, sign = node.inputs[place], 1
     fn: Any = None
     if name == "convert_element_type":
-        fn = _conversion(node)
+        fn = conversion(node)
     elif not tracing.is_real(node if name == "select_n" else operand):
         return None  # Integers wrap round.
-    elif name in _RISING:
-        fn = _RISING[name]
+    elif name in RISING:
+        fn = RISING[name]
     elif name in _FIRST_RISING | _FIRST_FALLING:
         fn = (_FIRST_RISING | _FIRST_FALLING)[name]
         sign = 1 if (name in _FIRST_RISING) == (place == 0) else -1
     elif name == "clamp" and place == 1:
-        fn = _clamp
+        fn = clamp
     elif name == "select_n" and operand.type.dtype == bool and place == 0:
         fn = _choose
     elif name in ("mul", "div"):
@@ -108,7 +106,7 @@ def _filled_in(fn: Callable[..., Any], numbers: list[float], place: int, value: 
         return np.float64(fn(*numbers[:place], np.float64(value), *numbers[place:]))
 
 
-def _clamp(lower: float, value: Any, upper: float) -> Any:
+def clamp(lower: float, value: Any, upper: float) -> Any:
     return np.minimum(np.maximum(value, lower), upper)
 
 
@@ -116,7 +114,7 @@ def _choose(condition: Any, otherwise: float, chosen: float) -> Any:
     return otherwise + condition * (chosen - otherwise)
 
 
-def _conversion(node: Node) -> Callable[[Any], Any] | None:
+def conversion(node: Node) -> Callable[[Any], Any] | None:
     source, dtype = node.inputs[0], node.type.dtype
     if source.type.dtype.kind == "c":
         return None
@@ -125,81 +123,6 @@ def _conversion(node: Node) -> Callable[[Any], Any] | None:
     if tracing.is_real(source) and dtype.kind in "iu":
         return lambda value: np.trunc(np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max))
     return None
-
-
-def value_range(output: Node) -> Range:
-    """What `output` lies between whatever the input and the weights, rounding apart."""
-    # Only the last weight layer is looked into: it may be the mean of an ensemble.
-    layers = [node for node in tracing.in_order(output) if node.operation in tracing.PRODUCTS]
-    ranges = dict.fromkeys(layers[:-1], ANYTHING)
-    for node in tracing.in_order(output, ranges):
-        with np.errstate(all="ignore"):
-            lower, upper = ranges.get(node) or _range(node, ranges)
-        ranges[node] = float(np.fmax(lower, -math.inf)), float(np.fmin(upper, math.inf))
-    return ranges[output]
-
-
-def _range(node: Node, ranges: dict[Node, Range]) -> Range:
-    name, operands = node.operation, [ranges[operand] for operand in node.inputs]
-    if node.type.dtype == bool:
-        return 0, 1
-    if name == "constant" and tracing.is_known(node) and tracing.is_real(node) and node.type.size:
-        values = np.asarray(node.apply(), np.float64)
-        return values.min(), values.max()
-    if not node.moving and (number := scalar(node)) is not None:
-        return number, number
-    if name == "select_n":
-        test = node.inputs[0]
-        tests_for_nan = test.operation == "ne" and test.inputs[0] is test.inputs[1]
-        return _hull(operands[1:2] if tests_for_nan else operands[1:])
-    if name in tracing.MOVES | {"reduce_max", "reduce_min"}:
-        data = zip(operands, node.inputs, strict=True)
-        return _hull([ends for ends, operand in data if operand.type.dtype == node.type.dtype])
-    if name == "convert_element_type" and (convert := _conversion(node)):
-        return convert(operands[0][0]), convert(operands[0][1])
-    if not tracing.is_real(node):
-        return ANYTHING
-    if name in _RISING:
-        return _RISING[name](*(r[0] for r in operands)), _RISING[name](*(r[1] for r in operands))
-    if name in ("neg", "sub"):
-        first, second = [(0.0, 0.0), *operands][-2:]
-        return first[0] - second[1], first[1] - second[0]
-    if name == "clamp":
-        return _clamp(*(r[0] for r in operands)), _clamp(*(r[1] for r in operands))
-    if name == "abs":
-        return 0, max(np.abs(operands[0]))
-    if name in ("mul", "dot_general", "reduce_sum"):
-        return _range_of_products(node, operands)
-    if name == "div" and operands[1][0] >= 0:
-        if operands[0][0] >= 0 and _is_share(node.inputs[0], node.inputs[1], ranges):
-            return 0, 1
-        return _range_of_products(node, [operands[0], 1 / np.abs(operands[1])[::-1]])
-    return ANYTHING
-
-
-def _hull(ranges: list[Any]) -> Range:
-    return np.min(ranges), np.max(ranges)
-
-
-def _range_of_products(node: Node, operands: list[Any]) -> Range:
-    first, terms = node.inputs[0].type.shape, 1
-    if node.operation == "reduce_sum":
-        terms = math.prod(first[axis] for axis in node.params["axes"])
-    if node.operation == "dot_general":
-        terms = math.prod(first[axis] for axis in node.params["dimension_numbers"][0][0])
-    corners = np.multiply.outer(*[*operands, (1, 1)][:2])
-    return _hull([terms * np.where(np.isnan(corners), 0, corners)])
-
-
-def _is_share(part: Node, whole: Node, ranges: dict[Node, Range]) -> bool:
-    """Whether `whole` is a sum of terms that are never negative, with `part` among them."""
-    while whole.operation in _SAME_VALUES:
-        whole = whole.inputs[whole.index]
-    return (
-        whole.operation in ("add", "reduce_sum")
-        and all(ranges[term][0] >= 0 for term in whole.inputs)
-        and any(is_same(term, part) for term in whole.inputs)
-    )
 
 
 def is_same(a: Node, b: Node, depth: int = 8) -> bool:

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxrobust import tracing
 from jaxrobust.arrays import is_traced
 from jaxrobust.errors import InputError
-from jaxrobust.heads.elementwise import value_range
 from jaxrobust.heads.links import Link, decision, links_from, unwrapped
+from jaxrobust.heads.ranges import value_range
 from jaxrobust.tracing import Node, Trace
 
 _MAKE_PROBABILITIES = {"logistic", "exp", "argmax", "hardmax", "gt", "ge", "lt", "le"}
@@ -84,7 +84,10 @@ class Head:
     def logits_at(self, depth: int, value: Array) -> Array:
         """(rows, classes) from the value of `node_at(depth)`. Ties in the head are ignored."""
         width = self.links[depth - 1].width if depth else self.classes
-        value = jnp.asarray(value, jnp.float32).reshape(-1, width)[: self.rows]
+        value = jnp.asarray(value, jnp.float32)
+        if value.size != self.rows * width:
+            value = value.ravel()[: self.rows * width]  # The rest only pads a batch.
+        value = value.reshape(self.rows, width)
         sign = math.prod(link.sign for link in self.links[:depth])
         if (column := self.links[depth - 1].column if depth else None) is not None:
             value = value[:, column, None] - value[:, 1 - column, None]

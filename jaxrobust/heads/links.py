@@ -14,7 +14,8 @@ import numpy as np
 from scipy import special
 
 from jaxrobust import tracing
-from jaxrobust.heads.elementwise import is_same, monotone, scalar, value_range
+from jaxrobust.heads.elementwise import is_same, monotone, scalar
+from jaxrobust.heads.ranges import value_range
 from jaxrobust.tracing import Node
 
 _AFFINE = {"add", "sub", "neg", "mul", "div", "convert_element_type", "minus max", "minus", "fork"}
@@ -25,7 +26,7 @@ class Link:
     """One step from `source` towards the output."""
 
     name: str
-    """A primitive, or "reciprocal", "narrow", "minus max", "minus logsumexp",
+    """A primitive, or "reciprocal", "narrow", "truncate", "minus max", "minus logsumexp",
     "minus log of sum", "minus", "normalise", "hardmax" or "fork"."""
     source: Node
     width: int
@@ -51,6 +52,8 @@ def links_from(node: Node, width: int) -> list[Link]:
     links = []
     while (link := _link(unwrapped(node), width)) is not None:
         links.append(link)
+        if link.column is not None:
+            break  # Beneath this, the lead itself matters and not only the order.
         node, width = link.source, link.width
     return links
 
@@ -87,7 +90,7 @@ def _link(node: Node, width: int) -> Link | None:
         if name == "div" and node.inputs[1].moving:
             name = "reciprocal"
         if name == "convert_element_type" and not _is_wide_enough(node):
-            name = "round" if not tracing.is_real(node) else "narrow"
+            name = "truncate" if not tracing.is_real(node) else "narrow"
         return Link(name, found.operand, width, node.type.dtype, found.fn, found.sign)
     if width == 1:
         return _softmax_column(node)
@@ -222,6 +225,7 @@ def decision(output: Node, width: int) -> Link | None:
 
     What follows it has so few possible inputs that each is simply tried.
     """
+    output = unwrapped(output)
     choices = [n for n in tracing.in_order(output) if n.operation == "argmax" and n.moving]
     if not choices or not all(
         node is choices[-1] or tracing.is_known(node)
@@ -230,14 +234,13 @@ def decision(output: Node, width: int) -> Link | None:
         return None
     choice, source = choices[-1], choices[-1].inputs[0]
     classes, rows = source.type.shape[choice.params["axes"][0]], output.type.size // width
-    if _reduced(choice, "argmax", classes) is None or not 0 < rows <= choice.type.size:
+    if _reduced(choice, "argmax", classes) is None or not 0 < rows == choice.type.size:
         return None
     tried = np.resize(np.arange(classes), (-(-classes // rows), rows))
-    # Rows that only pad a batch get the last row's class.
-    padded = tried[:, np.minimum(np.arange(choice.type.size), rows - 1)].astype(choice.type.dtype)
+    chosen = tried.astype(choice.type.dtype)
     with jax.ensure_compile_time_eval():
-        answer = jax.vmap(lambda chosen: tracing.evaluate(output, {choice: chosen}))
-        answers = np.asarray(answer(padded.reshape(-1, *choice.type.shape)), np.float64)
+        answer = jax.vmap(lambda one: tracing.evaluate(output, {choice: one}))
+        answers = np.asarray(answer(chosen.reshape(-1, *choice.type.shape)), np.float64)
     answers = answers.reshape(*tried.shape, width)
     named = answers[..., 0] if width == 1 else answers.argmax(axis=-1)
     if width in (1, classes) and (named == tried).all() and (answers < math.inf).all():

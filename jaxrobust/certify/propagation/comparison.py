@@ -66,11 +66,18 @@ def observe(model: Model, batch: Batch) -> Observations:
 
 
 def check_same_arithmetic(model: Model, x: Any, sizes: Iterable[int]) -> None:
-    """A few points can miss a branch on the batch size; its operations and constants show it."""
+    """A few points can miss a branch on the batch size, or a use of other rows. A graph cannot."""
+    if _mixes_rows(model, np.zeros((3, *x.shape[1:]), np.float32)):
+        raise UnsupportedOperation("one example's output from another's input")
     alone = _arithmetic(head_for(model, 1, x).output)
     for size in sorted(set(sizes) - {1}):
         if _arithmetic(head_for(model, size, x).output) != alone:
             raise UnsupportedOperation(f"a branch between batches of 1 and of {size}")
+
+
+@jax.jit
+def _mixes_rows(model: Model, x: Array) -> Array:
+    return graph.mixes_rows(graph.read_steps(head_for(model, len(x), x), model.params, x))
 
 
 def _arithmetic(output: Node) -> frozenset[Hashable]:

@@ -37,6 +37,9 @@ _APPROXIMATED: dict[str, Callable[..., Array]] = {
     name: getattr(lax, name)
     for name in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "pow")
 }
+_KINDS = jnp.floating, jnp.integer, jnp.bool_
+# A denormal may count as zero, and these jump there.
+_JUMP_AT_ZERO = {"sign", "floor", "ceil", "lt", "le", "gt", "ge"}
 _APPROXIMATION = 2.0**-16
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
 _EXTREMES = {"reduce_max", "reduce_min"}
@@ -86,14 +89,20 @@ def computed(node: Node, operands: list[Constant]) -> Constant:
     if name == "convert_element_type" and (literal := _converted_literal(node, operands[0])):
         return literal
     is_whole = not any(map(tracing.is_real, (node, *node.inputs)))
-    if any(np.issubdtype(part.type.dtype, np.complexfloating) for part in (node, *node.inputs)):
-        raise UnsupportedOperation(f"{name} of complex numbers")
-    if all(operand.ends is None for operand in operands) and (
-        name == "constant"
-        or (name in _EXACT and (name != "iota" or _holds_exactly(node, node.type.size)))
-        or (name in _EXACT_IF_WHOLE and is_whole)
-        or (name == "convert_element_type" and _converts_exactly(node))
-        or (name == "scatter" and node.params["unique_indices"])
+    for part in (node, *node.inputs):
+        if not any(jnp.issubdtype(part.type.dtype, kind) for kind in _KINDS):
+            raise UnsupportedOperation(f"{name} of {part.type.dtype}")
+    jumps = name in _JUMP_AT_ZERO and not is_whole
+    if (
+        not jumps
+        and all(operand.ends is None for operand in operands)
+        and (
+            name == "constant"
+            or (name in _EXACT and (name != "iota" or _holds_exactly(node, node.type.size)))
+            or (name in _EXACT_IF_WHOLE and is_whole)
+            or (name == "convert_element_type" and _converts_exactly(node))
+            or (name == "scatter" and node.params["unique_indices"])
+        )
     ):
         return Constant(node.apply(*values))
     if name == "ne" and node.inputs[0] is node.inputs[1]:
@@ -148,13 +157,17 @@ def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
         return lower, upper
     if not (tracing.is_real(node) or node.type.dtype == bool):
         raise UnsupportedOperation(f"{name} of integers that were rounded from weights")
+    if name in ("and", "or", "not") and node.type.dtype == bool:
+        return _extremes(
+            {"and": jnp.minimum, "or": jnp.maximum}.get(name, lambda x: 1 - x), operands
+        )
     if name == "round":
         return jnp.ceil(boxes[0][0] - 0.5), jnp.floor(boxes[0][1] + 0.5)
     if name in _SELECTING and (name != "select_n" or node.inputs[0].type.dtype == bool):
         return _extremes(_SELECTING[name], operands)
     if name in _SUMS:
         sums = node.apply(boxes[0][0]), node.apply(boxes[0][1])
-        return _widened(node, sums, node.apply(_magnitude(boxes[0]) + FLOOR), products.terms(node))
+        return _widened(node, sums, node.apply(_magnitude(boxes[0]) + FLOOR), tracing.terms(node))
     if name in tracing.PRODUCTS:
         return _product_ends(node, operands)
     if name in ("sin", "cos"):
@@ -173,6 +186,8 @@ def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
     ends = _extremes(_ROUNDED[name], operands)
     if name in ("add", "sub"):
         return _widened(node, ends, _magnitude(boxes[0]) + _magnitude(boxes[1]), 1)
+    if name == "div":  # It may multiply by a reciprocal that has underflowed.
+        return _widened(node, ends, _magnitude(ends) + FLOOR * _magnitude(boxes[0]), 4)
     # Accelerators divide and take roots to within a few roundings.
     return _widened(node, ends, _magnitude(ends), 1 if name in ("mul", "square") else 4)
 
@@ -208,7 +223,7 @@ def _product_ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
     multiply, (a, b) = products.direct(node), (jnp.asarray(o.real) for o in operands)
     size_a, size_b = (_magnitude(_box(operand)) + FLOOR for operand in operands)
     doubt_a, doubt_b = (jnp.subtract(*_box(operand)[::-1]) for operand in operands)
-    count, centre = products.terms(node), multiply(a, b)
+    count, centre = tracing.terms(node), multiply(a, b)
     reach = (multiply(doubt_a, size_b) + multiply(size_a, doubt_b)) * (1 + gamma(count + 4))
     return _widened(node, (centre - reach, centre + reach), multiply(size_a, size_b), count)
 

@@ -70,6 +70,22 @@ def evaluate(graph: list[Step], x: Array) -> Array:
     return values[graph[-1]]
 
 
+def mixes_rows(graph: list[Step]) -> Array:
+    """Whether any row of the logits depends on another row of the input."""
+    rows = jnp.eye(graph[0].shape[0], dtype=jnp.float32)
+
+    def reached(row: Array) -> Array:
+        source = graph[0]
+        marks = {source: jnp.broadcast_to(row, source.shape[::-1]).T}
+        for step in graph[1:]:
+            inputs = [marks[operand] for operand in step.inputs]
+            mark = step.absolute(*inputs) if isinstance(step, Affine) else inputs[0]
+            marks[step] = jnp.float32(mark != 0)
+        return marks[graph[-1]].any(axis=1)
+
+    return (lax.map(reached, rows) & (rows == 0)).any()
+
+
 def _second(_: Array, constant: Array) -> Array:
     return jnp.asarray(constant)
 
@@ -110,8 +126,8 @@ def _translate(node: Node, operands: list[Any], rounding: bool) -> Step:
 def _move(node: Node, operands: list[Any]) -> Affine:
     name, fields, apply = node.operation, dict[str, Any](), node.apply
     indices = {i: o for i, o in enumerate(operands) if not tracing.is_data(node, i)}
-    if any(index.ends for index in indices.values()):
-        raise UnsupportedOperation(f"{name} by an index that depends on how weights are rounded")
+    if name == "pad" and isinstance(operands[1], Step):
+        raise UnsupportedOperation("pad with a value that depends on the input")
     if name == "gather":
         # The gather clamps an index that breaks a promise, and its transpose would drop it.
         fills = node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
@@ -130,13 +146,23 @@ def _move(node: Node, operands: list[Any]) -> Affine:
         )
 
     data = [operand for place, operand in enumerate(operands) if place not in indices]
+    for place, operand in enumerate(data):
+        if isinstance(operand, Step) and any(index.ends for index in indices.values()):
+            data[place] = _unless_doubtful(operand, list(indices.values()))
     return steps.combination(node.type.shape, move, move, data, **fields)
+
+
+def _unless_doubtful(step: Step, indices: list[Constant]) -> Affine:
+    """`step`, or anything at all if rounding could change an index that was found from weights."""
+    certain = jnp.array([(i.ends[0] == i.ends[1]).all() for i in indices if i.ends]).all()
+    doubt = jnp.full(step.shape, jnp.where(certain, 0, jnp.inf), jnp.float32)
+    return steps.combination(step.shape, jnp.positive, jnp.positive, [step], doubt=lambda _: doubt)
 
 
 def _sum(node: Node, operands: list[Any]) -> Affine:
     name, shape = node.operation, node.type.shape
     if name.startswith("reduce"):
-        terms = products.terms(node)
+        terms = tracing.terms(node)
         fields: dict[str, Any] = {"terms": terms, "fan_out": terms if "window" in name else 1}
         return steps.combination(shape, node.apply, node.apply, operands, only_adds=True, **fields)
     shifts = [step.shape for step in operands if isinstance(step, Step)] == [shape]
@@ -157,7 +183,7 @@ def _product(node: Node, operands: list[Any], rounding: bool) -> Affine:
     terms, fan_out = 1, math.ceil(node.type.size / max(math.prod(moving.shape), 1))
     if name in tracing.PRODUCTS:
         multiply = products.direct(node) if rounding else node.apply
-        terms, fan_out = products.terms(node), products.fan_out(node, place)
+        terms, fan_out = tracing.terms(node), products.fan_out(node, place)
 
     def by(weights: Array) -> Callable[[Array], Array]:
         return lambda x: multiply(weights, x) if place else multiply(x, weights)

@@ -28,6 +28,7 @@ class Sum(NamedTuple):
 
     roundings: Any
     size: Array
+    is_shared: bool = False
 
 
 class Interval(NamedTuple):
@@ -134,10 +135,12 @@ class Intervals:
         doubt = step.doubt and step.doubt(*(i.magnitude for i in inputs))
         if doubt is not None:
             doubt *= 1 + gamma(step.terms + _OTHER_ROUNDINGS)
-        # A sum that has no other use may never be formed: a product may start from its bias.
+        # A sum that is only added to may never be formed: a product may start from its bias.
         merges = step.only_adds or (not step.terms and step.stretch is not None)
         merged = [
-            i.total if merges and self._uses[operand] == 1 else None
+            i.total._replace(is_shared=i.total.is_shared or self._uses[operand] > 1)
+            if merges and i.total
+            else None
             for operand, i in zip(step.inputs, inputs, strict=True)
         ]
         if not step.terms:
@@ -154,7 +157,11 @@ class Intervals:
         size = step.absolute(*(part.size for part in parts)) + offset
         error = gamma(roundings) * size
         if any(merged):
-            unpaid = (part.size * (gamma(roundings) - gamma(part.roundings)) for part in parts)
+            # A part has paid for its own rounding, unless another use rounds it differently.
+            unpaid = (
+                p.size * (gamma(roundings) + gamma(p.roundings) * (1 if p.is_shared else -1))
+                for p in parts
+            )
             error = step.absolute(*unpaid) + gamma(roundings) * offset
         noise = 2 * error + step.terms * DUST
         if doubt is not None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust import tracing
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.routing import fast_conv
 from jaxrobust.tracing import Node
@@ -18,23 +19,10 @@ from jaxrobust.tracing import Node
 _FULL_PRECISION = (lax.Precision.HIGHEST,) * 2
 
 
-def terms(node: Node) -> int:
-    """The most terms in one result of a product, or of a sum over axes or windows."""
-    name, params, shape = node.operation, node.params, node.inputs[0].type.shape
-    if name == "dot_general":
-        return math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
-    if name == "conv_general_dilated":
-        kernel = node.inputs[1].type
-        return kernel.size // max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
-    if name == "reduce_window_sum":
-        return math.prod(params["window_dimensions"])
-    return math.prod(shape[axis] for axis in params.get("axes", [params.get("axis")]))
-
-
 def fan_out(node: Node, operand: int) -> int:
     """The most results of a product that one number in that operand goes into."""
     if node.operation == "dot_general":
-        return node.type.size * terms(node) // max(node.inputs[operand].type.size, 1)
+        return node.type.size * tracing.terms(node) // max(node.inputs[operand].type.size, 1)
     kernel = node.inputs[1].type
     in_features = kernel.shape[node.params["dimension_numbers"].rhs_spec[1]]
     return node.type.size if operand else kernel.size // max(in_features, 1)

@@ -20,7 +20,7 @@ _RELATIVE_ERROR = 2.0**-16
 _ABSOLUTE_ERRORS = {"logistic": 2.0**-21, "tanh": 2.0**-21, "erf": 2.0**-21, "expm1": 2.0**-21}
 _ABSOLUTE_ERRORS |= {"log": 2.0**-14, "log1p": 2.0**-14}
 _EXPONENTIALS = {"exp", "exp2", "expm1", "logistic", "tanh", "erf"}
-_STAIRS = {"round", "floor", "ceil"}
+_STAIRS = {"round", "floor", "ceil", "truncate"}
 _EXACT = _STAIRS | {"max", "min", "clamp", "neg", "sign", "gt", "ge", "lt", "le", "select_n"}
 _IGNORE_SHIFTS = {"minus max", "minus logsumexp", "argmax", "hardmax"}
 
@@ -136,13 +136,20 @@ def _image(link: Link, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     if link.name == "reciprocal":
         lower = np.abs(np.maximum(lower, 0))  # Its operand is never negative.
     low, high = np.array([link.fn(lower), link.fn(upper)])[:: link.sign]
+    if link.name == "round":  # Halves may go either way.
+        low, high = np.ceil(lower - 0.5), np.floor(upper + 0.5)
+    is_defined = ~np.isnan(lower) & ~np.isnan(upper)
+    if link.name == "truncate":  # Past its limits an integer sticks, or wraps round.
+        is_defined &= (lower > np.iinfo(link.dtype).min - 1) & (upper < np.iinfo(link.dtype).max)
+    low, high = np.where(is_defined, [low, high], np.nan)
     ends = np.array([low - _error(link, low), high + _error(link, high)])
     if link.name == "logistic":
         return ends.clip(0, 1)
     if link.name not in _ABSOLUTE_ERRORS:  # Rounding keeps a sign.
         ends = np.where([low >= 0, high <= 0], [ends[0].clip(min=0), ends[1].clip(max=0)], ends)
     overflows = np.array([ends[0] < -_largest(link), ends[1] > _largest(link)])
-    return np.where(overflows, np.copysign(math.inf, ends), ends)
+    has_infinity = np.dtype(link.dtype).itemsize > 1
+    return np.where(overflows, np.copysign(math.inf if has_infinity else np.nan, ends), ends)
 
 
 def _elementwise(link: Link, known: Known, is_label: np.ndarray, sign: int) -> Known:
