@@ -9,16 +9,14 @@ import numpy as np
 from flax.errors import TraceContextError
 from jax import Array
 
-from jaxrobust import heads, tracing
 from jaxrobust.arrays import is_traced
 from jaxrobust.errors import InputError, first_line
-from jaxrobust.heads import ranges
+from jaxrobust.heads import refusals
 from jaxrobust.model import Model
 from jaxrobust.threats import Threat
 
 # Undoing a normalisation leaves values a few roundings outside their range.
 _ROUNDING = 2.0**-20
-_SQUASHES = {"exp", "logistic", "argmax"}
 
 
 def check_inputs(x: Any, threat: Threat | None = None, name: str = "x") -> np.ndarray:
@@ -159,39 +157,8 @@ def check_model(model: Model, x: np.ndarray) -> int:
             "the model's output for an example varies between calls or with the rest of the batch: "
             "turn off noise, dropout and batch statistics"
         )
-    _check_head(model, np.stack([first, last]), logits)
+    refusals.check_values(model.apply, model.params, np.stack([first, last]), logits)
     return logits.shape[-1]
-
-
-def _check_head(model: Model, x: np.ndarray, logits: np.ndarray) -> None:
-    """Catches probabilities that only the values, of the outputs or of the weights, give away."""
-    is_single = logits.shape[-1] == 2 and (logits[..., 0] == 0).all()
-    if not (is_single or (logits >= 0).all() or (logits <= 1e-3).all()):
-        return
-    head = heads.read_head(lambda _, x: model.apply(model.params, x), None, x)
-    if head.threshold is None:
-        beneath = head.node_at(head.for_attacks)
-        lowest, highest = ranges.value_range(beneath)
-        is_squashed = lowest >= 0 and highest < math.inf and ranges.tail(beneath) & _SQUASHES
-        sums_to_one = (logits >= 0).all() and np.allclose(logits.sum(axis=-1), 1, atol=1e-4)
-        used = {node.operation for node in tracing.in_order(beneath)}
-        if is_squashed or (sums_to_one and not head.for_callers and used & _SQUASHES):
-            raise InputError(
-                "the model returns probabilities with no one set of logits beneath them, which "
-                "hide gradients: select or weight classes before the softmax, and for an ensemble "
-                "return the logsumexp of its members' log_softmax"
-            )
-        return
-    hidden_by = []
-    if head.threshold != heads.read_head(model.apply, model.params, x).threshold:
-        hidden_by = ["use of weights"]
-    elif head.threshold == 0 and ((logits >= 0) & (logits <= 1)).all():
-        hidden_by = ranges.unread(head.output)
-    if hidden_by:
-        raise InputError(
-            f"the model's one output may be a probability or a logit, which its {hidden_by[0]} "
-            "leaves open: return a column of zeros and the logit, or both probabilities"
-        )
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 from jaxrobust import heads
+from jaxrobust.heads import refusals
 from jaxrobust.model import Model
 from jaxrobust.straight_through import StraightThrough
 
@@ -38,10 +39,15 @@ class _Opened:
     apply: Callable[[Any, Array], Array]
     straight_through: bool
 
-    # Attacks call their model in many places, and jit has it read only once.
-    @partial(jax.jit, static_argnums=0)
     def __call__(self, params: Any, x: Array) -> Array:
-        head = heads.read_head(self.apply, params, x)
-        depth = head.for_attacks
-        steps = StraightThrough(head.program, head.node_at(depth), self.straight_through)
-        return head.run(depth, (params, x), opened=steps.opened, interpreter=steps.run).logits
+        return _opened(Model(self.apply, params), x, self.straight_through)
+
+
+# Attacks call their model in many places, and jit has it read only once.
+@partial(jax.jit, static_argnums=2)
+def _opened(model: Model, x: Array, straight_through: bool) -> Array:
+    head = heads.read_head(model.apply, model.params, x)
+    refusals.check_operations(head)
+    depth = head.for_attacks
+    steps = StraightThrough(head.program, head.node_at(depth), straight_through)
+    return head.run(depth, (model.params, x), opened=steps.opened, interpreter=steps.run).logits

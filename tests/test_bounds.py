@@ -121,7 +121,9 @@ NETWORKS = {
 def test_users_layers_are_bounded_soundly_and_exactly_at_zero(name, norm):
     model, x = NETWORKS[name](), uniform(12, 6, 6, 2)
     y, threat = labels_of(model, x), norm(np.repeat([0, 0.002, 0.02, 0.2], 3))
-    found, reached = margins(model, x, y, threat, steps=10), attacked_margin(model, x, y, threat)
+    method = "alpha-crown" if name in ("cnn", "linen") else "crown"
+    found = margins(model, x, y, threat, method, steps=10)
+    reached = attacked_margin(model, x, y, threat)
     assert (found <= reached).all()
     np.testing.assert_allclose(found[:3], reached[:3], atol=3e-3)
     assert (found[3:6] > 0).any()

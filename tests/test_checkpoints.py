@@ -13,6 +13,8 @@ from toys import uniform
 
 import jaxrobust as jrb
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 X = uniform(4, 8, 8, 1)
 STORED = Path(__file__).parent / "data"
 

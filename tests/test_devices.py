@@ -18,13 +18,16 @@ import sharded_job
 import jaxrobust as jrb
 from jaxrobust.cli import main
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 JOB = [sys.executable, str(Path(__file__).with_name("sharded_job.py"))]
 TRAIN = "train --net logistic --eps 0.1 --epochs 8 --json --out"
 ADDRESS = "localhost:7654"
 
 
 def environment(devices):
-    return {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    quickly = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), **quickly}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +73,7 @@ def finish(process, status=0):
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
+def alone(tmp_path_factory, compile_quickly):
     return sharded_job.results(tmp_path_factory.mktemp("alone"))
 
 

@@ -11,19 +11,20 @@ from toys import labels_of, mlp, uniform, without_optimizations
 
 import jaxrobust as jrb
 from jaxrobust import tracing
+from jaxrobust.attacks.base import achieved
 from jaxrobust.certify.propagation import graph, products
 
 HALVES, THREAT = np.full((1, 2), 0.5, np.float32), jrb.Linf(0.1)
 
 
-def margin(model, x=HALVES, y=(1,), threat=THREAT, method="crown"):
+def margin(model, x=HALVES, y=(1,), threat=THREAT, method="ibp"):
     return jrb.certify.bounds(model, x, y, threat, method, stop_early=False).margin
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float16, jnp.bfloat16])
 def test_integer_and_half_precision_weights_are_proved_rightly(dtype):
     model = jrb.as_model(lambda w, x: 0.05 - jax.nn.relu(x @ w), np.array([[1], [-1]], dtype))
-    found = margin(model, HALVES[[0, 0]], [1, 1], jrb.Linf([[0.1], [0.02]]))
+    found = margin(model, HALVES[[0, 0]], [1, 1], jrb.Linf([[0.1], [0.02]]), "crown")
     np.testing.assert_allclose(found, [-0.15, 0.01], atol=1e-5)
 
 
@@ -42,7 +43,7 @@ def test_no_image_that_pgd_breaks_is_certified_with_int8_weights(digit_net, digi
 
     model = jrb.as_model(net, [quantised(layer) for layer in (*digit_net.hidden, digit_net.output)])
     x, y, threat = digits[0][:40], digits[1][:40], jrb.Linf(np.repeat([0.01, 0.1], 20))
-    certified = margin(model, x, y, threat) > 0
+    certified = margin(model, x, y, threat, "crown") > 0
     assert not (certified & jrb.run_attack(model, x, y, threat).success).any()
     assert certified[:20].sum() >= 15
 
@@ -87,7 +88,7 @@ def test_mutable_arrays_and_callbacks_are_refused_by_name():
 )
 def test_a_branch_on_the_batch_size_is_refused(model, cause):
     with pytest.raises(jrb.InputError, match=cause):
-        margin(model, np.float32([[0.5, 0.3]]), method="ibp")
+        margin(model, np.float32([[0.5, 0.3]]))
 
 
 def mean(x):
@@ -110,14 +111,14 @@ def mean(x):
 )
 def test_a_head_that_ties_or_fails_somewhere_in_the_ball_is_not_certified(fn):
     model, x = jrb.as_model(lambda x: fn(mean(x))), np.full((1, 100), 0.5, np.float32)
-    assert jrb.accuracy(model, np.vstack([x, x + 0.099, x - 0.099]), [1, 1, 1]) < 1
+    assert achieved(model(np.vstack([x + 0.099, x - 0.099])), 1).any()
     with contextlib.suppress(jrb.UnsupportedOperation):
-        assert margin(model, x, method="ibp") <= 0
+        assert margin(model, x) <= 0
 
 
 def test_an_output_that_depends_on_other_examples_is_refused():
     with pytest.raises(jrb.UnsupportedOperation, match="from another's input"):
-        margin(lambda x: 0.2 - jax.nn.relu(jnp.roll(mean(x), 1) - 1.1), method="ibp")
+        margin(lambda x: 0.2 - jax.nn.relu(jnp.roll(mean(x), 1) - 1.1))
 
 
 def test_a_function_whose_globals_changed_is_read_again():
@@ -126,9 +127,9 @@ def test_a_function_whose_globals_changed_is_read_again():
     def net(w, x):
         return w * mean(x) + shift[0]
 
-    assert margin(jrb.as_model(net, 1.0), method="ibp") > 0
+    assert margin(jrb.as_model(net, 1.0)) > 0
     shift[0] = -5
-    assert margin(jrb.as_model(net, 1.0), method="ibp") < 0
+    assert margin(jrb.as_model(net, 1.0)) < 0
 
 
 def test_a_sum_may_round_differently_in_each_of_its_uses():
@@ -138,7 +139,7 @@ def test_a_sum_may_round_differently_in_each_of_its_uses():
         shifted = x[:, 0] - 2.0**25
         return ((shifted + 1) - shifted) - 0.5
 
-    assert margin(net, np.float32([[2**25]]), threat=jrb.Linf(0, None), method="ibp") <= -0.5
+    assert margin(net, np.float32([[2**25]]), threat=jrb.Linf(0, None)) <= -0.5
 
 
 def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
@@ -193,7 +194,7 @@ def test_a_product_may_start_from_its_bias():
 def test_rounding_among_the_weights_is_allowed_for(one, weights):
     """Each is 1 in exact arithmetic, and may be 0 in float32."""
     model = jrb.as_model(lambda w, x: 0.5 - one(w) + 1e-9 * x[:, 0], np.float32(weights))
-    assert margin(model, method="ibp") <= -0.5
+    assert margin(model) <= -0.5
 
 
 @pytest.mark.parametrize(
@@ -208,7 +209,7 @@ def test_rounding_among_the_weights_is_allowed_for(one, weights):
 def test_weights_that_the_model_computes_cost_little(prepare):
     model, x = jrb.as_model(lambda w, x: x @ prepare(w), uniform(4, 3) - 0.5), uniform(3, 4, seed=1)
     y = labels_of(model, x)
-    found, lead = margin(model, x, y, jrb.Linf(0), "ibp"), -jrb.losses.margin(model(x), y)
+    found, lead = margin(model, x, y, jrb.Linf(0)), -jrb.losses.margin(model(x), y)
     assert (found < lead).all()
     np.testing.assert_allclose(found, lead, atol=1e-3)
 
@@ -217,10 +218,8 @@ def test_a_mask_from_the_weights_counts_only_if_rounding_cannot_change_it():
     def net(w, x):
         return 1 - jnp.where(w * 3 > 0.3, x, 0).sum(axis=1)
 
-    assert margin(jrb.as_model(net, np.float32([1, 0])), method="ibp")[0] == pytest.approx(
-        0.4, abs=1e-5
-    )
-    assert margin(jrb.as_model(net, np.float32([1, 0.1])), method="ibp") < 0
+    assert margin(jrb.as_model(net, np.float32([1, 0])))[0] == pytest.approx(0.4, abs=1e-5)
+    assert margin(jrb.as_model(net, np.float32([1, 0.1]))) < 0
 
 
 def test_a_barrier_does_not_mix_up_its_operands():

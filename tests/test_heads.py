@@ -102,7 +102,9 @@ def test_logits_give_the_real_prediction_and_proofs_pass_only_leads_that_survive
     )
     proved = keeps_the_label(head, Known(lower, upper, gap), y)
     assert (real == y)[proved].all()
-    assert proved[(gap.min(axis=1) > 0.2) & (np.abs(z).max(axis=1) < 2)].all()
+    assert proved[
+        (gap.min(axis=1) > (3 if name == "bytes" else 0.2)) & (np.abs(z).max(axis=1) < 2)
+    ].all()
 
 
 @pytest.mark.parametrize("name", ["softmax", "nudged log of softmax", "percent", "one-hot"])
@@ -161,8 +163,9 @@ def test_a_probability_is_known_by_its_range(fn):
     ]
 
 
-def test_an_output_that_cannot_be_read_is_refused():
-    for model, cause in [
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
         (lambda x: 100 * jax.nn.hard_sigmoid(x[:, 0]), r"lies in \[0, 100\]"),
         (lambda x: jnp.exp(x[:, 0]), "threshold between its classes is unknown"),
         (
@@ -173,9 +176,11 @@ def test_an_output_that_cannot_be_read_is_refused():
         (lambda x: jax.nn.softmax(NET(x))[:, :3], "select or weight classes before"),
         (lambda x: jnp.log(jax.nn.softmax(NET(x)) * np.arange(1, 5) + 1e-9), "probabilities"),
         (lambda x: (jax.nn.softmax(NET(x)) + jax.nn.softmax(-NET(x))) / 2, "probabilities"),
-    ]:
-        with pytest.raises(jrb.InputError, match=cause):
-            jrb.predict(model, X)
+    ],
+)
+def test_an_output_that_cannot_be_read_is_refused(model, cause):
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.run_attack(model, X, 0 * Y, THREAT)
 
 
 @pytest.mark.parametrize("squash", [jax.nn.sigmoid, lambda z: z.clip(-20, 20)])

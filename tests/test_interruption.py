@@ -16,6 +16,8 @@ from jaxrobust import batching
 from jaxrobust.cli import main, options
 from jaxrobust.cli.outputs import with_own_output
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 # Each says when it is reached, and then never returns.
 STUCK = """
 import pathlib, time

@@ -52,6 +52,11 @@ def test_linen_module_is_evaluated(module):
     np.testing.assert_allclose(model(X), WithFlag().apply(variables, X, train=False), atol=1e-6)
 
 
+def test_a_linen_module_that_cannot_be_hashed_is_attacked():
+    module = linen.Sequential([linen.Dense(3), linen.relu])
+    assert attack(jrb.as_model(module, module.init(KEY, X))).success.any()
+
+
 def test_equinox_module_is_batched_and_evaluated():
     body = eqx.nn.MLP(4, 3, 8, 1, key=KEY)
     model = jrb.as_model(eqx.nn.Sequential([eqx.nn.Lambda(body), eqx.nn.Dropout(0.5)]))

@@ -10,6 +10,8 @@ from toys import NORMS, uniform
 import jaxrobust as jrb
 from jaxrobust.training import TRADES, FastAdversarial, RobustLogistic, SaddlePoint
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 X, Y = uniform(8, 3), np.arange(8) % 2
 NET = jrb.nets.LogisticRegression((3,), 2, rngs=nnx.Rngs(3))
 W, KEY = np.asarray(NET.output.kernel[:, 0]), jax.random.key(0)

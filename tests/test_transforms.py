@@ -8,6 +8,8 @@ from toys import uniform
 import jaxrobust as jrb
 from jaxrobust import transforms as tf
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
+
 FILL = {"order": 1, "mode": "grid-constant"}
 KEYS = jax.random.split(jax.random.key(0), 2000)
 

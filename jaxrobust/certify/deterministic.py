@@ -216,7 +216,7 @@ def _bound_batch(common: tuple[Effort, Model, Array], batch: Batch) -> Known:
                 aim = jnp.where(neurons < effort.neurons, -jnp.inf, goal)
                 margins = floors[: len(leads)]
                 margins = crown.optimise(bounds, steps[-1], leads, margins, aim, effort.steps)
-                floors = floors.at[: len(leads)].max(bounds.checked(margins))
+                floors = floors.at[: len(leads)].max(margins)
             return jnp.where(neurons < effort.neurons, jnp.int32(effort.neurons), 0), floors
 
         known = Intervals.of(steps, x, threat, rounding=True).known

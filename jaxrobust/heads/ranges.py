@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import special
 
@@ -60,7 +61,7 @@ def _range(node: Node, ranges: dict[Node, Range]) -> Range:
     name, operands = node.operation, [ranges[operand] for operand in node.inputs]
     if node.type.dtype == bool:
         return 0, 1
-    if name == "constant" and tracing.is_known(node) and tracing.is_real(node) and node.type.size:
+    if name == "constant" and tracing.is_known(node) and _is_number(node) and node.type.size:
         values = np.asarray(node.apply(), np.float64)
         return values.min(), values.max()
     if not node.moving and (number := scalar(node)) is not None:
@@ -98,6 +99,10 @@ def _range(node: Node, ranges: dict[Node, Range]) -> Range:
             return 0, 1
         return _range_of_products(node, [operands[0], 1 / np.abs(operands[1])[::-1]])
     return ANYTHING
+
+
+def _is_number(node: Node) -> bool:
+    return tracing.is_real(node) or jax.dtypes.issubdtype(node.type.dtype, np.integer)
 
 
 def _hull(ranges: list[Any]) -> Range:

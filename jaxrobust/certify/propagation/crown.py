@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxrobust import tracing
 from jaxrobust.arrays import inner
 from jaxrobust.certify.propagation.intervals import WIDER_BALL, Interval, Intervals
-from jaxrobust.certify.propagation.rounding import UNIT, gamma
+from jaxrobust.certify.propagation.rounding import DUST, LARGEST, UNIT, gamma
 from jaxrobust.certify.propagation.steps import Affine, Maximum, Step
 from jaxrobust.threats import Threat
 
@@ -45,7 +45,6 @@ class Bounds:
             if step not in pending:
                 continue
             weights, interval = pending.pop(step), self.known[step]
-            cost += interval.dust
             passed: Any = ()
             if isinstance(step, Maximum):
                 falls, rises, passed = self._relaxed(step, weights, slopes)
@@ -61,7 +60,11 @@ class Bounds:
             for operand, share in passed:
                 pending[operand] = pending[operand] + share if operand in pending else share
         additions = max(math.prod(step.shape) for step in graph) + 3 * len(graph)
-        return at_anchor - cost * (1 + gamma(additions + 8))
+        # Any product on the way may have underflowed, and lost that much of a coefficient.
+        products = sum(math.prod(s.shape) * (getattr(s, "terms", 0) + 2) for s in graph)
+        found = at_anchor - cost * (1 + gamma(additions + 8)) - products * DUST * LARGEST
+        # A value that is too large, or is not a number, has made some cost infinite or NaN.
+        return jnp.where(jnp.isnan(found), -jnp.inf, found)
 
     def _relaxed(
         self, step: Maximum, weights: Array, slopes: dict[Step, Array] | None
@@ -91,14 +94,7 @@ class Bounds:
         else:
             padded = jnp.resize(rows, (chunks, _CLASSES_AT_ONCE, rows.shape[1]))
             found = lax.map(jax.vmap(lowest), padded).ravel()[: len(rows)]
-        return jnp.where(rows.any(axis=1), self.checked(found), jnp.inf)
-
-    def checked(self, found: Array) -> Array:
-        """A comparison with NaN can pass for a dead ReLU, and a sum can overflow in some orders."""
-        sizes = (i.width + (4 * i.total.size if i.total else 0) for i in self.known.values())
-        return jnp.where(
-            jnp.isfinite(sum(map(jnp.sum, sizes))) & ~jnp.isnan(found), found, -jnp.inf
-        )
+        return jnp.where(rows.any(axis=1), found, jnp.inf)
 
 
 def relaxation(gap: Interval, slope: Array | None) -> tuple[Array, Array, Array]:

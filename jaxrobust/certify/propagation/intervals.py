@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import geometry
-from jaxrobust.certify.propagation.rounding import DUST, FLOOR, UNIT, gamma
+from jaxrobust.certify.propagation.rounding import DUST, FLOOR, LARGEST, UNIT, gamma
 from jaxrobust.certify.propagation.steps import Affine, Maximum, Step
 from jaxrobust.threats import Threat
 
@@ -37,8 +37,6 @@ class Interval(NamedTuple):
     anchor: Any = None
     noise: Any = None
     """What a linear bound pays per unit of coefficient for this step's rounding, and its own."""
-    dust: Any = 0.0
-    """What it pays once, for coefficients and costs that underflow."""
     total: Sum | None = None
     radius: Any = None
     """While values are only a rescaled input: an L2 bound on their distance from `anchor`."""
@@ -61,8 +59,8 @@ class Intervals:
         box = Interval(threat.clip(x - eps), threat.clip(x + eps), x)
         if rounding:
             # The user's bounds, and x + eps, have been rounded too.
-            noise = 4 * UNIT * box.magnitude
-            box = Interval(box.lower - noise, box.upper + noise, x, noise, x.size * DUST)
+            noise = jnp.where(box.magnitude < LARGEST, 4 * UNIT * box.magnitude, jnp.inf)
+            box = Interval(box.lower - noise, box.upper + noise, x, noise)
         if threat.order != math.inf:
             box = box._replace(radius=eps.max() + (2 * geometry.l2_norm(noise) if rounding else 0))
         self.known = {steps[0]: box}
@@ -97,7 +95,7 @@ class Intervals:
         gap, passed_on = inputs[0], sum(base.width for base in inputs[2:])
         span = jnp.where(gap.upper > 0, gap.upper - jnp.minimum(gap.lower, 0), 0.0)
         noise = gamma(8 + self._siblings(step)) * (span + passed_on) + DUST
-        return interval._replace(noise=noise, dust=self._dust(step, 1, inputs))
+        return interval._replace(noise=noise)
 
     def _affine(self, step: Affine, inputs: list[Interval]) -> Interval:
         anchor = step.apply(*(i.anchor for i in inputs))
@@ -127,8 +125,7 @@ class Intervals:
         if roundings:
             backward = gamma(roundings + 2) * 2 * spread + DUST
             noise = backward if noise is None else noise + backward
-        dust = self._dust(step, roundings, inputs) if noise is not None else 0.0
-        return Interval(lower, upper, anchor, noise, dust, total, radius)
+        return Interval(lower, upper, anchor, noise, total, radius)
 
     def _forward_noise(self, step: Affine, inputs: list[Interval]) -> tuple[Any, Sum | None]:
         """How far rounding can move the model's value and our own, together."""
@@ -166,11 +163,7 @@ class Intervals:
         noise = 2 * error + step.terms * DUST
         if doubt is not None:
             noise, size = noise + doubt, size + doubt
-        return noise, Sum(roundings, size)
+        return jnp.where(size < LARGEST, noise, jnp.inf), Sum(roundings, size)
 
     def _siblings(self, step: Step) -> int:
         return max(self._uses[operand] for operand in step.inputs) - 1
-
-    def _dust(self, step: Step, roundings: int, inputs: list[Interval]) -> Any:
-        widths = sum(jnp.sum(interval.width) for interval in inputs)
-        return DUST * (widths * (roundings + 1) + math.prod(step.shape))

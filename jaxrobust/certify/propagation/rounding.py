@@ -14,6 +14,9 @@ DUST = 2.0**-120
 FLOOR = 2.0**-100
 """Added to each factor's magnitude, so that its share of rounding also covers flushing it."""
 
+LARGEST = 2.0**50
+"""Nothing is proved of larger sums. Below it none overflows, and underflow counts for little."""
+
 
 def gamma(roundings: Any) -> Any:
     """A sum of that many products, in any order, is off by at most this share of their magnitudes.
