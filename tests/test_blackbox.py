@@ -12,7 +12,7 @@ import jaxrobust as jrb
 from jaxrobust import blackbox, losses
 from jaxrobust.training import TrainState, distill_step
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 PARAMS = mlp_params([6, 16, 3], seed=3)
 X, HOLDOUT, THREAT = uniform(12, 6), uniform(40, 6, seed=1), jrb.Linf(0.2)

@@ -115,6 +115,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norm"), [*((n, jrb.Linf) for n in NETWORKS), ("residual", jrb.L2)]
 )

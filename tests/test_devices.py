@@ -18,7 +18,7 @@ import sharded_job
 import jaxrobust as jrb
 from jaxrobust.cli import main
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 JOB = [sys.executable, str(Path(__file__).with_name("sharded_job.py"))]
 TRAIN = "train --net logistic --eps 0.1 --epochs 8 --json --out"

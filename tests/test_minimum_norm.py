@@ -5,7 +5,7 @@ from toys import NORMS, labels_of, linear, uniform
 import jaxrobust as jrb
 from jaxrobust import attacks
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 X = uniform(32, 30)
 

@@ -1,9 +1,12 @@
 """Against a published network whose verdicts a mixed-integer solver has proved."""
 
 import numpy as np
+import pytest
 
 import jaxrobust as jrb
 from jaxrobust import attacks
+
+pytestmark = pytest.mark.slow
 
 
 def test_pgd_never_breaks_an_image_that_is_proved_robust(reference):
