@@ -204,11 +204,7 @@ def _fork(node: Node) -> Link | None:
         if chain is not None
     ]
     common = next((n for n in paths[0] if n in paths[-1]), None)
-    if (
-        common is None
-        or None in columns
-        or any(link.width != 1 for c in chains for link in c or ())
-    ):
+    if common is None or None in columns:
         return None
     signs, found = set(), iter(paths)
     for index, chain in enumerate(chains):
