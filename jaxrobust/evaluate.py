@@ -51,6 +51,8 @@ class Task:
     threat: Threat
     classes: int
     seed: int
+    computation: str | None = None
+    """After `afresh`, a hash of the model's operations and of all that it closes over."""
 
     @classmethod
     def of(
@@ -66,26 +68,20 @@ class Task:
         devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
         return cls(model, x, y, target, threat, classes, seed)
 
-    @property
-    def computation(self) -> str:
-        """A hash of the model's operations and of all that it closes over, as they are now."""
-        pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
-        with jax.default_matmul_precision("highest"):
-            return tracing.digest(tracing.trace(self.model.apply, self.model.params, pair))
-
     def afresh(self) -> "Task":
         """For verdicts. Like jit, the rest would not notice a change to a function's globals."""
-        return replace(
-            self, model=Model(_Version(self.model.apply, self.computation), self.model.params)
-        )
+        apply, params = self.model.apply, self.model.params
+        pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
+        with jax.default_matmul_precision("highest"):
+            digest = tracing.digest(tracing.trace(apply, params, pair))
+        return replace(self, model=Model(_Version(apply, digest), params), computation=digest)
 
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         """Of inputs like the task's."""
-        size = batch_size_for(self.model, self.x, len(self.x), None)
-        return map_batches(lambda batch: _logits(self.model, batch), x, size, "", False)
+        return _all_logits(self.model, x, batch_size_for(self.model, self.x, len(self.x), None))
 
     def batch(self, rows: np.ndarray) -> Batch:
         target = None if self.target is None else self.target[rows]
@@ -182,8 +178,7 @@ def predict(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
     model, x = placed_model(model), checks.check_inputs(x)
     checks.check_model(model, x)
     devices.check_same(weights=model, data=x)
-    size = batch_size_for(model, x, len(x), batch_size)
-    return map_batches(lambda batch: _logits(model, batch), x, size, "predict", False)
+    return _all_logits(model, x, batch_size_for(model, x, len(x), batch_size))
 
 
 def accuracy(model: Any, x: Any, y: Any, *, batch_size: int | None = None) -> float:
@@ -198,7 +193,11 @@ def placed_model(model: Any) -> Model:
     return devices.place(as_model(model), devices.local_mesh())
 
 
-_logits = devices.split_rows(exact_logits)
+def _all_logits(model: Model, x: np.ndarray, size: int) -> np.ndarray:
+    return map_batches(lambda batch: _batch_logits(model, batch), x, size, "predict", False)
+
+
+_batch_logits = devices.split_rows(exact_logits)
 
 
 @devices.split_rows

@@ -112,6 +112,7 @@ class Prover:
             self._head = comparison.head_for(task.model, 1, task.x)
         except (TypeError, ValueError) as error:
             raise UnsupportedOperation(f"on a single example: {first_line(error)}") from error
+        comparison.check_same_arithmetic(task.model, task.x, (2, self._size, len(task.x) or 1))
 
     def margins(
         self, rows: np.ndarray, progress: bool | None
@@ -121,7 +122,6 @@ class Prover:
         if not len(rows):
             return
         least_seen, seen_wrong = self._observe(rows)
-        comparison.check_same_arithmetic(task.model, task.x, (2, self._size, len(task.x)))
         batches = each_batch(
             lambda part: self._bound(task.batch(part), self._goal),
             rows,

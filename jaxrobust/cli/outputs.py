@@ -10,7 +10,7 @@ from typing import Any
 from jaxrobust import devices
 from jaxrobust.cli import options
 from jaxrobust.errors import InputError
-from jaxrobust.io.files import claimed
+from jaxrobust.io.files import claimed, claimed_folder
 
 _FOLDERS = {options.Audit: "jaxrobust-audit", options.Demo: "jaxrobust-demo"}
 
@@ -23,7 +23,7 @@ def with_own_output(command: Any) -> Iterator[Any]:
             raise InputError("--resume needs the --out folder of the audit to continue")
         folder = command.out.expanduser() if command.out else _new_folder(_FOLDERS[type(command)])
         try:
-            with claimed(folder / "results", overwrite=True):
+            with claimed_folder(folder):
                 yield replace(command, out=folder)
         finally:
             if command.out is None and not devices.process_index():

@@ -20,9 +20,15 @@ def check_writable(path: PathLike, *, overwrite: bool) -> None:
         raise InputError(f"{path} is a folder; give a file name")
     if path.exists() and not overwrite:
         raise InputError(f"{path} already exists; choose another name, or ask to overwrite it")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a writable folder")
+    _check_folder(path.absolute().parent, path)
+
+
+def _check_folder(folder: Path, output: Path) -> None:
+    """It is made when it is first written to, so its nearest existing parent is what counts."""
+    folder = folder.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write {output}: {nearest} is not a writable folder")
 
 
 @contextmanager
@@ -30,22 +36,36 @@ def claimed(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     """Keep other runs from `path` while this one works on it. Yields it with `~` expanded."""
     path = Path(path).expanduser()
     check_writable(path, overwrite=overwrite)
-    if devices.process_index():
-        yield path
-        return
     target = path.resolve()
-    new_folders = [folder for folder in target.parents if not folder.exists()]
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    with _locked(target.with_name(f".{target.name}.lock"), path):
+        check_writable(path, overwrite=overwrite)
+        yield path
+
+
+@contextmanager
+def claimed_folder(folder: Path) -> Iterator[None]:
+    """Keep other runs from `folder` while this one works in it."""
+    _check_folder(folder, folder)
+    with _locked(folder.resolve() / ".lock", folder):
+        yield
+
+
+@contextmanager
+def _locked(lock_file: Path, output: Path) -> Iterator[None]:
+    if devices.process_index():
+        yield
+        return
+    new_folders = [folder for folder in lock_file.parents if not folder.exists()]
+    lock = filelock.FileLock(lock_file, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(f"another run is writing {path}; choose another name") from None
+        raise InputError(f"another run is writing {output}; choose another name") from None
     try:
-        check_writable(path, overwrite=overwrite)
-        yield path
+        yield
     finally:
         with suppress(OSError):
-            Path(lock.lock_file).unlink()
+            lock_file.unlink()
             for folder in new_folders:
                 folder.rmdir()  # Only if nothing was written.
         lock.release()
