@@ -16,6 +16,7 @@ from toys import NORMS
 import jaxrobust as jrb
 
 WEIGHT_TYPES = "f4", "f4", "f2", ml_dtypes.bfloat16, "i1", "u1", "i2", "i4", bool
+TINY, LARGE = np.float32([1e-20, 1e12])
 
 
 def conv_in_jax(x, kernel, stride, gap):
@@ -68,7 +69,7 @@ def random_weights(rng, shape):
     """Of a random type, and the float32 factor that brings their sums near 1."""
     dtype = np.dtype(WEIGHT_TYPES[rng.integers(len(WEIGHT_TYPES))])
     values = rng.choice(
-        [rng.normal(size=shape), rng.random(shape), np.full(shape, -0.7)], p=[0.6, 0.3, 0.1]
+        [rng.normal(size=shape), rng.random(shape), np.full(shape, -0.7)], p=[0.5, 0.3, 0.2]
     )
     if dtype.kind in "iu":
         values = np.clip(values / 3, -(dtype.kind == "i"), 1) * (
@@ -146,17 +147,23 @@ def there_and_back(rng, width):
     """The identity, or a ReLU, in exact arithmetic."""
     scale = np.float32(rng.choice([-1, 1]) * 10.0 ** rng.choice([-37.3, -30, -12, 12, 30, 37]))
     shift = np.float32(10.0 ** rng.integers(0, 8))
+
+    def twice(shared, x):
+        return x + (shared * 1 + np.float32(0.3)) - shared * 1
+
     choices = [
         lambda xp, x: xp.maximum(x * scale, 0) / scale,
         lambda xp, x: x / scale * scale,
         lambda xp, x: (x + shift) - shift,
         lambda xp, x: (x * shift + x) - x * shift,
+        lambda xp, x: xp.maximum(xp.maximum(x * LARGE, 0) * TINY * TINY, 0) / TINY / (TINY * LARGE),
+        lambda xp, x: twice(xp.maximum(x + shift, 0) - shift, x),
     ]
     chosen = choices[rng.integers(len(choices))]
     return lambda ops, w, x: chosen(ops.xp, x), (), width
 
 
-LAYERS = dense, dense, dequantised, conv, batch_norm, indexing, pooling, there_and_back
+LAYERS = dequantised, conv, batch_norm, indexing, pooling, *[dense, there_and_back] * 2
 
 
 def random_program(rng, width):
@@ -216,7 +223,8 @@ def check(seed):
     width = int(rng.choice([2, 3, 6, 20, 3000, 60_000], p=[0.25, 0.25, 0.2, 0.1, 0.12, 0.08]))
     run, weights = random_program(rng, width)
     x = np.float32(rng.random((rng.choice([1, 2, 3, 5, 9]), width)).round(rng.choice([1, 7])))
-    x = np.full_like(x, 0.7) if rng.random() < 0.15 else x
+    # Equal terms round the same way, so a long sum of them drifts.
+    x = np.full_like(x, 0.7) if rng.random() < (0.6 if width > 100 else 0.1) else x
     threat, fn = random_threat(rng, x), jax.jit(lambda x: run(XLA, weights, x))
     # Weights that a function closes over are constants that XLA can fold, and others are not.
     model = jrb.as_model(lambda w, x: run(XLA, w, x), weights) if rng.random() < 0.5 else fn

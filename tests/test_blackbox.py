@@ -200,6 +200,14 @@ def test_random_forest_on_a_table():
     assert result.fooled_rate >= square.fooled_rate > 0
 
 
+def test_square_on_a_small_budget_beats_a_schedule_fitted_to_it(digit_net, digits, monkeypatch):
+    model, x, y, threat = jrb.as_model(digit_net), digits[0][:64], digits[1][:64], jrb.Linf(0.1)
+    ours = blackbox.square_attack(lambda x: jrb.predict(model, x), x, y, threat, 100)
+    monkeypatch.setattr(jrb.attacks.square, "_SHORTEST", 1)
+    fitted = jrb.run_attack(model, x, y, threat, jrb.attacks.Square(99))
+    assert ours.success.sum() > 1.3 * fitted.success.sum()
+
+
 def test_mimic_beats_square_on_digits(digit_net, digits):
     (x, y), holdout = (part[:32] for part in digits), digits[0][-300:]
 

@@ -1,6 +1,7 @@
 """Models that a careless reading certifies, though a point in the ball changes their prediction."""
 
 import contextlib
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -80,20 +81,26 @@ def test_mutable_arrays_and_callbacks_are_refused_by_name():
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (lambda x: (0.55 if len(x) > 1 else 5) - x[:, 0], "must not depend on the batch"),
-        (lambda x: 0.55 - x[:, int(len(x) > 1)], "must not depend on the batch"),
+        (lambda x: (0.55 if len(x) > 1 else 5) - x[:, 0], "a branch"),
+        (lambda x: 0.55 - x[:, int(len(x) > 1)], "a branch"),
+        (lambda x: 0.55 - x[:, int(len(x) > 4)], "must not depend on the batch"),
         # These agree except in a narrow band, which no point that is tried falls in.
         (lambda x: 0.1 - (len(x) > 1) * jax.nn.relu(1 - 1e3 * abs(x[:, 0] - 0.53)), "a branch"),
     ],
 )
 def test_a_branch_on_the_batch_size_is_refused(model, cause):
     with pytest.raises(jrb.InputError, match=cause):
-        margin(model, np.float32([[0.5, 0.3]]))
+        margin(model, np.float32([[0.5, 0.3]] * 8), [1] * 8)
 
 
 def mean(x):
     """From -1 to 1 over THREAT round a hundred halves, and near 0 at a random corner."""
     return 10 * (x.mean(axis=1) - 0.5)
+
+
+def ramp(m):
+    """Rises from 0 to 1, but is flat wherever the graph is compared with the model."""
+    return jnp.clip(4 * (m - 0.3), 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -107,13 +114,60 @@ def mean(x):
         lambda m: jax.nn.one_hot(
             jnp.stack([jnp.c_[0 * m, 5 + m], jnp.c_[0 * m, 0.5 - m]]).argmax(2), 2
         ).sum(0),
+        lambda m: jnp.c_[0 * m, jnp.round(1.5 - ramp(m))],
+        lambda m: jnp.c_[1 - (p := jnp.bfloat16(jax.nn.sigmoid(1 - 0.999 * ramp(m)))), p].argmax(1),
+        lambda m: jnp.c_[jnp.log(1 - (p := 0.7 + 0.5 * ramp(m))), jnp.log(p)].argmax(1),
+        lambda m: 1 / -jnp.log(jax.nn.sigmoid(3 + 20 * ramp(m))) > 2,
+        lambda m: (e := 2 * jnp.exp(jnp.c_[0 * m, 80 + 6.9 * ramp(m)])) / e.sum(1, keepdims=True),
+        lambda m: jnp.exp(jnp.c_[0 * m, 70 + m]) * 1e-25 * 1e-15,
     ],
 )
 def test_a_head_that_ties_or_fails_somewhere_in_the_ball_is_not_certified(fn):
     model, x = jrb.as_model(lambda x: fn(mean(x))), np.full((1, 100), 0.5, np.float32)
-    assert achieved(model(np.vstack([x + 0.099, x - 0.099])), 1).any()
+    assert achieved(jax.jit(model)(np.vstack([x + 0.099, x - 0.099])), 1).any()
     with contextlib.suppress(jrb.UnsupportedOperation):
         assert margin(model, x) <= 0
+
+
+def folds_its_factors(_, b):
+    return b - jax.nn.relu(jax.nn.relu(b * 1e14) * 1e-25 * 1e-15) * 1e26
+
+
+def shares_a_sum(_, b, through):
+    rounded = jax.nn.relu(b + 2.0**25) - 2.0**25
+    return jax.nn.relu(b - ((through(rounded) + 1) - through(rounded)))
+
+
+@pytest.mark.parametrize(
+    ("drop", "weight"),
+    [
+        (folds_its_factors, 0),
+        (partial(shares_a_sum, through=lambda s: s * 1.0), 0),
+        (partial(shares_a_sum, through=lambda s: jnp.c_[s, s][:, 0]), 0),
+        (lambda _, b: jax.lax.select_n(jnp.full(len(b), 3), 0 * b, 0 * b, b), 0),
+        (lambda w, b: jnp.where(jnp.sqrt((w + 1e8) - 1e8) > 2.5, b, 0), 5),
+        (lambda w, b: jnp.where(w != 0, b, 0), 1e-40),
+        (lambda w, b: jnp.where(w.astype(bool), b, 0), 1e-40),
+    ],
+)
+def test_a_drop_that_no_trial_point_shows_is_not_certified(drop, weight):
+    """Each drop is 1 at the top of the ramp, in exact arithmetic or as float32 may be run."""
+    model = jrb.as_model(lambda w, x: 0.5 - drop(w, ramp(mean(x))), np.float32([weight]))
+    assert margin(model, np.full((1, 100), 0.5), method="crown") <= -0.5
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [lambda b: jnp.c_[0 * b, b][:, int(len(b) > 1)], lambda b: b * jnp.arange(len(b), dtype="f4")],
+)
+def test_a_dependence_on_the_batch_that_no_trial_point_shows_is_refused(drop):
+    with pytest.raises(jrb.UnsupportedOperation, match="a branch"):
+        margin(lambda x: 0.5 - drop(ramp(mean(x))), np.full((1, 100), 0.5))
+
+
+def test_a_mask_of_pruned_weights_is_certain():
+    model = jrb.as_model(lambda w, x: 1 - jnp.where(w == 0, 0, x).sum(axis=1), np.float32([1, 0]))
+    assert margin(model)[0] == pytest.approx(0.4, abs=1e-5)
 
 
 def test_an_output_that_depends_on_other_examples_is_refused():
@@ -251,6 +305,23 @@ def test_the_convolution_for_accelerators_is_the_same_function(options, monkeypa
     with jax.default_matmul_precision("highest"):
         expected = layer(x)
     np.testing.assert_allclose(products.direct(node)(x, layer.kernel[...]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("padding", [(-1, 2), (4, 3)])
+def test_a_convolution_that_crops_or_pads_widely_has_the_exact_margin(padding):
+    x, kernel = uniform(1, 6, 3), uniform(2, 3, 2, seed=1) - 0.5
+
+    def net(x):
+        y = jax.lax.conv_general_dilated(
+            x, kernel, [1], [padding], None, [2], ("NWC", "WIO", "NWC")
+        )
+        return y.sum(axis=(1, 2)) + 9
+
+    shifts = np.float32(np.eye(18).reshape(18, 6, 3))
+    rows = np.pad(shifts, [(0, 0), (4, 4), (0, 0)])[:, 4 - padding[0] : 10 + padding[1]]
+    slopes = (rows[:, :-2] @ kernel[0] + rows[:, 2:] @ kernel[1]).sum(axis=(1, 2))
+    exact = 9 + slopes @ x.ravel() - 0.1 * np.abs(slopes).sum()
+    assert margin(net, x, threat=jrb.Linf(0.1, None))[0] == pytest.approx(exact, abs=1e-3)
 
 
 class TestOrdinaryModels:

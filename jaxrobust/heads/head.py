@@ -20,6 +20,7 @@ from jaxrobust.tracing import Node, Trace
 
 _MAKE_PROBABILITIES = {"logistic", "exp", "argmax", "hardmax", "gt", "ge", "lt", "le"}
 _PIECEWISE_LINEAR = {"max", "min", "clamp"}
+_EXP_OF_LOG_SOFTMAX = ["exp", "minus logsumexp"], ["exp", "minus log of sum"]
 # A probability is often nudged by a small constant, to keep its logarithm finite.
 _NUDGE = 1e-3
 # How far a class is put behind when it has the larger logit, yet the head does not choose it.
@@ -154,6 +155,8 @@ class Head:
 
     @property
     def _is_in_unit_range(self) -> bool:
+        if [link.name for link in self.links[:2]] in _EXP_OF_LOG_SOFTMAX:
+            return True
         lowest, highest = value_range(self.output)
         return lowest >= 0 and highest <= 1 + _NUDGE
 

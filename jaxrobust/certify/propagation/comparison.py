@@ -17,6 +17,9 @@ from jaxrobust.evaluate import Batch
 from jaxrobust.model import Model
 from jaxrobust.tracing import Node
 
+# Two graphs of the same arithmetic agree far more closely than this share of their logits.
+_UNLIKE = 1e-3
+
 
 class Observations(NamedTuple):
     """For each example, at itself, at the corner that its gradient points to, and at another."""
@@ -67,17 +70,33 @@ def observe(model: Model, batch: Batch) -> Observations:
 
 def check_same_arithmetic(model: Model, x: Any, sizes: Iterable[int]) -> None:
     """A few points can miss a branch on the batch size, or a use of other rows. A graph cannot."""
-    if _mixes_rows(model, np.zeros((3, *x.shape[1:]), np.float32)):
+    rows = np.random.default_rng(0).random((3, *x.shape[1:]), np.float32)
+    mixes, is_rearranged = _compare_rows(model, rows)
+    if mixes:
         raise UnsupportedOperation("one example's output from another's input")
     alone = _arithmetic(head_for(model, 1, x).output)
     for size in sorted(set(sizes) - {1}):
         if _arithmetic(head_for(model, size, x).output) != alone:
             raise UnsupportedOperation(f"a branch between batches of 1 and of {size}")
+    if is_rearranged:
+        raise UnsupportedOperation("a branch on the size of the batch, or on a place in it")
 
 
 @jax.jit
-def _mixes_rows(model: Model, x: Array) -> Array:
-    return graph.mixes_rows(graph.read_steps(head_for(model, len(x), x), model.params, x))
+def _compare_rows(model: Model, x: Array) -> tuple[Array, Array]:
+    """Whether rows mix, and whether the graph for a batch treats one unlike the graph for one."""
+    whole, single = (
+        graph.read_steps(head_for(model, len(rows), x), model.params, rows) for rows in (x, x[:1])
+    )
+
+    def blend(a: Array, b: Array) -> Array:
+        """In place of a maximum, which would hide what lies behind it at most points."""
+        return 0.7 * a + 0.4 * b
+
+    together = graph.evaluate(whole, x, blend)
+    alone = jax.vmap(lambda row: graph.evaluate(single, row[None], blend)[0])(x)
+    apart = jnp.abs(together - alone).max() > _UNLIKE * jnp.abs(alone).max()
+    return graph.mixes_rows(whole), apart
 
 
 def _arithmetic(output: Node) -> frozenset[Hashable]:

@@ -20,14 +20,25 @@ from jaxrobust.certify.propagation.rounding import DUST, FLOOR, UNIT, gamma
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.tracing import Node
 
+
+def _compare(test: Callable[..., Array], a: Array, b: Array) -> Array:
+    """An end of NaN means that nothing is known, which must not become a certain answer."""
+    return jnp.where(jnp.isnan(a) | jnp.isnan(b), jnp.nan, test(a, b))
+
+
+def _choose(which: Array, otherwise: Array, chosen: Array) -> Array:
+    return jnp.where(jnp.isnan(which), jnp.nan, jnp.where(which > 0, chosen, otherwise))
+
+
 # Elementwise functions whose extremes over an interval are at its ends or at zero.
 _SELECTING: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in ("abs", "sign", "floor", "ceil")},
-    **{name: getattr(lax, name) for name in ("neg", "lt", "le", "gt", "ge")},
+    **{name: partial(_compare, getattr(lax, name)) for name in ("lt", "le", "gt", "ge")},
+    "neg": lax.neg,
     "max": jnp.maximum,
     "min": jnp.minimum,
     "clamp": lambda lower, x, upper: jnp.clip(x, lower, upper),
-    "select_n": lambda which, otherwise, chosen: jnp.where(which > 0, chosen, otherwise),
+    "select_n": _choose,
 }
 _ROUNDED: dict[str, Callable[..., Array]] = {
     name: getattr(lax, name) for name in ("add", "sub", "mul", "div", "sqrt", "rsqrt", "square")
@@ -39,7 +50,7 @@ _APPROXIMATED: dict[str, Callable[..., Array]] = {
 }
 _KINDS = jnp.floating, jnp.integer, jnp.bool_
 # A denormal may count as zero, and these jump there.
-_JUMP_AT_ZERO = {"sign", "floor", "ceil", "lt", "le", "gt", "ge"}
+_JUMP_AT_ZERO = {"sign", "floor", "ceil", "lt", "le", "gt", "ge", "eq", "ne"}
 _APPROXIMATION = 2.0**-16
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
 _EXTREMES = {"reduce_max", "reduce_min"}
@@ -92,7 +103,9 @@ def computed(node: Node, operands: list[Constant]) -> Constant:
     for part in (node, *node.inputs):
         if not any(jnp.issubdtype(part.type.dtype, kind) for kind in _KINDS):
             raise UnsupportedOperation(f"{name} of {part.type.dtype}")
-    jumps = name in _JUMP_AT_ZERO and not is_whole
+    if _tests_for_nan(node) and operands[0].ends is None:
+        return Constant(node.apply(*values))
+    jumps = (name in _JUMP_AT_ZERO or _tests_for_zero(node)) and not is_whole
     if (
         not jumps
         and all(operand.ends is None for operand in operands)
@@ -105,10 +118,16 @@ def computed(node: Node, operands: list[Constant]) -> Constant:
         )
     ):
         return Constant(node.apply(*values))
-    if name == "ne" and node.inputs[0] is node.inputs[1]:
-        return Constant(node.apply(*values))  # A test for NaN.
     ends = _ends(node, operands)
     return Constant(node.apply(*values), ends)
+
+
+def _tests_for_nan(node: Node) -> bool:
+    return node.operation == "ne" and node.inputs[0] is node.inputs[1]
+
+
+def _tests_for_zero(node: Node) -> bool:
+    return node.operation == "convert_element_type" and node.type.dtype == bool
 
 
 def _converted_literal(node: Node, operand: Constant) -> Constant | None:
@@ -161,6 +180,13 @@ def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
         return _extremes(
             {"and": jnp.minimum, "or": jnp.maximum}.get(name, lambda x: 1 - x), operands
         )
+    if _tests_for_nan(node):
+        return _extremes(lambda x: _compare(lax.ne, x, x), operands[:1])
+    if name in ("eq", "ne") or _tests_for_zero(node):
+        pair = [*operands, Constant(np.float32(0))][:2]
+        either_way = (_extremes(_SELECTING[test], pair) for test in ("lt", "gt"))
+        lower, upper = map(jnp.maximum, *either_way)
+        return (1 - upper, 1 - lower) if name == "eq" else (lower, upper)
     if name == "round":
         return jnp.ceil(boxes[0][0] - 0.5), jnp.floor(boxes[0][1] + 0.5)
     if name in _SELECTING and (name != "select_n" or node.inputs[0].type.dtype == bool):

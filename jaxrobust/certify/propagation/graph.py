@@ -58,13 +58,13 @@ def read_steps(head: Head, params: Any, x: Array, *, rounding: bool = True) -> l
     return tracing.in_order(last)
 
 
-def evaluate(graph: list[Step], x: Array) -> Array:
+def evaluate(graph: list[Step], x: Array, maximum: Callable[..., Array] = jnp.maximum) -> Array:
     """The logits that the steps give."""
     values = {graph[0]: x}
     for step in graph[1:]:
         inputs = [values[operand] for operand in step.inputs]
         if isinstance(step, Maximum):
-            values[step] = jnp.maximum(*(inputs[1:] or (inputs[0], 0)))
+            values[step] = maximum(*(inputs[1:] or (inputs[0], 0)))
         elif isinstance(step, Affine):
             values[step] = step.apply(*inputs)
     return values[graph[-1]]
@@ -128,14 +128,16 @@ def _move(node: Node, operands: list[Any]) -> Affine:
     indices = {i: o for i, o in enumerate(operands) if not tracing.is_data(node, i)}
     if name == "pad" and isinstance(operands[1], Step):
         raise UnsupportedOperation("pad with a value that depends on the input")
+    # These two clamp an index that is out of range, and their transposes would drop it.
     if name == "gather":
-        # The gather clamps an index that breaks a promise, and its transpose would drop it.
         fills = node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         if fills and np.nan_to_num(node.params["fill_value"] or 0):
             raise UnsupportedOperation("gather with a fill value")
         mode = node.params["mode"] if fills else lax.GatherScatterMode.CLIP
         apply = partial(apply, mode=mode, unique_indices=False, indices_are_sorted=False)
         fields["fan_out"] = node.type.size
+    if name == "select_n" and node.inputs[0].type.dtype != bool:
+        indices[0] = indices[0]._replace(value=jnp.clip(indices[0].value, 0, len(operands) - 2))
     if name in _RELABELS:
         fields["stretch"] = 1.0
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import geometry
-from jaxrobust.certify.propagation.rounding import DUST, FLOOR, LARGEST, UNIT, gamma
+from jaxrobust.certify.propagation.rounding import DUST, FOLDED, LARGEST, UNIT, gamma
 from jaxrobust.certify.propagation.steps import Affine, Maximum, Step
 from jaxrobust.threats import Threat
 
@@ -43,7 +43,8 @@ class Interval(NamedTuple):
 
     @property
     def magnitude(self) -> Array:
-        return jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper)) + FLOOR
+        """Never so small that factors whose product overflows could leave it under `LARGEST`."""
+        return jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper)) + FOLDED
 
     @property
     def width(self) -> Array:
@@ -132,17 +133,13 @@ class Intervals:
         doubt = step.doubt and step.doubt(*(i.magnitude for i in inputs))
         if doubt is not None:
             doubt *= 1 + gamma(step.terms + _OTHER_ROUNDINGS)
-        # A sum that is only added to may never be formed: a product may start from its bias.
-        merges = step.only_adds or (not step.terms and step.stretch is not None)
-        merged = [
-            i.total._replace(is_shared=i.total.is_shared or self._uses[operand] > 1)
-            if merges and i.total
-            else None
-            for operand, i in zip(step.inputs, inputs, strict=True)
-        ]
-        if not step.terms:
-            return doubt, merged[0] and merged[0]._replace(size=step.apply(merged[0].size))
+        merged = self._sums_that_go_on(step, inputs)
         parts = [part or Sum(0, i.magnitude) for part, i in zip(merged, inputs, strict=True)]
+        if not step.terms:
+            if not any(merged):
+                return doubt, None
+            counts, sizes, shared = zip(*parts, strict=True)
+            return doubt, Sum(sum(counts), step.absolute(*sizes), any(shared))
         terms: Any = step.terms
         if step.row_norms is not None:
             # The zeros from dead ReLUs add no rounding.
@@ -160,10 +157,23 @@ class Intervals:
                 for p in parts
             )
             error = step.absolute(*unpaid) + gamma(roundings) * offset
-        noise = 2 * error + step.terms * DUST
+        noise = 2 * error + step.terms * FOLDED
         if doubt is not None:
             noise, size = noise + doubt, size + doubt
-        return jnp.where(size < LARGEST, noise, jnp.inf), Sum(roundings, size)
+        return jnp.where(size < LARGEST, noise, jnp.inf), Sum(roundings, size + FOLDED)
+
+    def _sums_that_go_on(self, step: Affine, inputs: list[Interval]) -> list[Sum | None]:
+        """A sum that is only moved, scaled or added to may never be formed by itself.
+
+        A product may start from its bias, and XLA drops idle steps and then regroups the rest.
+        """
+        goes_on = step.only_adds or step.terms <= 1
+        return [
+            total._replace(is_shared=total.is_shared or self._uses[operand] * step.fan_out > 1)
+            if goes_on and (total := interval.total)
+            else None
+            for operand, interval in zip(step.inputs, inputs, strict=True)
+        ]
 
     def _siblings(self, step: Step) -> int:
         return max(self._uses[operand] for operand in step.inputs) - 1

@@ -43,10 +43,18 @@ def direct(node: Node) -> Callable[[Array, Array], Array]:
         return partial(node.apply, **exactly)
     if node.params["batch_group_count"] != 1:
         raise UnsupportedOperation("convolution with groups of examples")
-    if not on_cpu:
+    if not on_cpu or _crops(node):
         return partial(_conv_by_taps, tuple(node.params.items()))
     types = [jax.ShapeDtypeStruct(operand.type.shape, np.float32) for operand in node.inputs]
     return fast_conv({**node.params, **exactly}, types) or partial(node.apply, **exactly)
+
+
+def _crops(conv: Node) -> bool:
+    """Whether it or its transpose has negative padding, for which XLA's CPU kernel can be wrong."""
+    params, kernel = conv.params, conv.inputs[1].type.shape
+    widths = [kernel[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
+    axes = zip(params["padding"], widths, params["rhs_dilation"], strict=True)
+    return any(not 0 <= pad <= (width - 1) * gap for pads, width, gap in axes for pad in pads)
 
 
 @partial(jax.jit, static_argnums=0)

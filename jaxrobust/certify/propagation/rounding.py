@@ -17,6 +17,9 @@ FLOOR = 2.0**-100
 LARGEST = 2.0**50
 """Nothing is proved of larger sums. Below it none overflows, and underflow counts for little."""
 
+FOLDED = DUST * LARGEST
+"""What a product may lose if XLA first multiplies several constant factors, and that underflows."""
+
 
 def gamma(roundings: Any) -> Any:
     """A sum of that many products, in any order, is off by at most this share of their magnitudes.

@@ -47,19 +47,27 @@ def keeps_the_label(head: Head, logits: Known, y: np.ndarray) -> np.ndarray:
     holds = (known.gap > DUST).all(axis=1)
     if len(links) <= (head.threshold is not None):
         return holds
+    holds &= _scaling(links) < 1 / DUST
     with np.errstate(all="ignore"):
         if any(link.name == "fork" for link in links):
             known, links = _through_fork(head, known, is_label)
         elif _sign(links) < 0:
             known = Known(-known.upper, -known.lower, known.gap)
         while links:
-            known, links = _through(links, known, is_label)
             holds &= (known.gap > 0).all(axis=1)
+            known, links = _through(links, known, is_label)
         return holds & (known.gap > 0).all(axis=1) & (known.upper < math.inf).all(axis=1)
 
 
 def _sign(links: list[Link]) -> int:
     return math.prod(link.sign for link in links)
+
+
+def _scaling(links: list[Link]) -> float:
+    """The furthest from 1 that XLA could get by multiplying their constant factors together."""
+    factors = [abs(link.fn(1.0)) for link in links if link.fn and link.name in ("mul", "div")]
+    chains = [chain for link in links for chain in link.columns if isinstance(chain, list)]
+    return math.prod([*np.maximum(factors, np.reciprocal(factors)), *map(_scaling, chains)])
 
 
 def _through_fork(head: Head, logits: Known, is_label: np.ndarray) -> tuple[Known, list[Link]]:
@@ -116,8 +124,9 @@ def _smallest(link: Link) -> float:
 
 
 def _largest(link: Link) -> float:
+    """A division may multiply by the reciprocal, so that must not underflow either."""
     is_real = jnp.issubdtype(link.dtype, jnp.floating)
-    return min(float(jnp.finfo(link.dtype).max) if is_real else math.inf, 2.0**127)
+    return min(float(jnp.finfo(link.dtype).max) if is_real else math.inf, 2.0**125)
 
 
 def _error(link: Link, value: np.ndarray) -> np.ndarray:
@@ -134,7 +143,7 @@ def _error(link: Link, value: np.ndarray) -> np.ndarray:
 def _image(link: Link, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     assert link.fn is not None
     if link.name == "reciprocal":
-        lower = np.abs(np.maximum(lower, 0))  # Its operand is never negative.
+        lower = np.where(lower > _smallest(link), lower, np.nan)  # A zero may be a negative one.
     low, high = np.array([link.fn(lower), link.fn(upper)])[:: link.sign]
     if link.name == "round":  # Halves may go either way.
         low, high = np.ceil(lower - 0.5), np.floor(upper + 0.5)
