@@ -83,7 +83,7 @@ def test_mutable_arrays_and_callbacks_are_refused_by_name():
     [
         (lambda x: (0.55 if len(x) > 1 else 5) - x[:, 0], "a branch"),
         (lambda x: 0.55 - x[:, int(len(x) > 1)], "a branch"),
-        (lambda x: 0.55 - x[:, int(len(x) > 4)], "must not depend on the batch"),
+        (lambda x: 0.55 - x[:, int(len(x) > 4)], "a branch"),
         # These agree except in a narrow band, which no point that is tried falls in.
         (lambda x: 0.1 - (len(x) > 1) * jax.nn.relu(1 - 1e3 * abs(x[:, 0] - 0.53)), "a branch"),
     ],
@@ -163,6 +163,18 @@ def test_a_drop_that_no_trial_point_shows_is_not_certified(drop, weight):
 def test_a_dependence_on_the_batch_that_no_trial_point_shows_is_refused(drop):
     with pytest.raises(jrb.UnsupportedOperation, match="a branch"):
         margin(lambda x: 0.5 - drop(ramp(mean(x))), np.full((1, 100), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("drop", "cause"),
+    [
+        (lambda b: jnp.c_[0 * b, b][:, int(len(b) > 4)], "a branch"),
+        (lambda b: b[np.array([0, 1, 2, 3, 4, 7, 6, 7])[: len(b)] % len(b)], "another's input"),
+    ],
+)
+def test_an_arrangement_that_only_the_batch_in_use_has_is_refused(drop, cause):
+    with pytest.raises(jrb.UnsupportedOperation, match=cause):
+        margin(lambda x: 0.5 - drop(ramp(mean(x))), np.full((8, 100), 0.5), [1] * 8)
 
 
 def test_a_mask_of_pruned_weights_is_certain():

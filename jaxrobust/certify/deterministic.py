@@ -112,7 +112,7 @@ class Prover:
             self._head = comparison.head_for(task.model, 1, task.x)
         except (TypeError, ValueError) as error:
             raise UnsupportedOperation(f"on a single example: {first_line(error)}") from error
-        comparison.check_same_arithmetic(task.model, task.x, (2, self._size, len(task.x) or 1))
+        comparison.check_same_arithmetic(task.model, task.x, self._size)
 
     def margins(
         self, rows: np.ndarray, progress: bool | None

@@ -1,6 +1,6 @@
 """Compare the graph as read, for one example, with the model itself as it runs on whole batches."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -68,14 +68,14 @@ def observe(model: Model, batch: Batch) -> Observations:
     return jax.tree.map(lambda part: part.swapaxes(0, 1), found)
 
 
-def check_same_arithmetic(model: Model, x: Any, sizes: Iterable[int]) -> None:
+def check_same_arithmetic(model: Model, x: Any, batch_size: int) -> None:
     """A few points can miss a branch on the batch size, or a use of other rows. A graph cannot."""
-    rows = np.random.default_rng(0).random((3, *x.shape[1:]), np.float32)
+    rows = np.random.default_rng(0).random((max(batch_size, 3), *x.shape[1:]), np.float32)
     mixes, is_rearranged = _compare_rows(model, rows)
     if mixes:
         raise UnsupportedOperation("one example's output from another's input")
     alone = _arithmetic(head_for(model, 1, x).output)
-    for size in sorted(set(sizes) - {1}):
+    for size in sorted({2, batch_size, len(x)} - {0, 1}):
         if _arithmetic(head_for(model, size, x).output) != alone:
             raise UnsupportedOperation(f"a branch between batches of 1 and of {size}")
     if is_rearranged:

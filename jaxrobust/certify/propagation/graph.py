@@ -72,18 +72,20 @@ def evaluate(graph: list[Step], x: Array, maximum: Callable[..., Array] = jnp.ma
 
 def mixes_rows(graph: list[Step]) -> Array:
     """Whether any row of the logits depends on another row of the input."""
-    rows = jnp.eye(graph[0].shape[0], dtype=jnp.float32)
+    source = graph[0]
+    # Any two rows differ in some bit of their numbers, so one of these groups parts them.
+    bits = np.arange(source.shape[0]) >> np.arange(source.shape[0].bit_length())[:, None] & 1
+    groups = np.float32([*bits, *(1 - bits)])
 
-    def reached(row: Array) -> Array:
-        source = graph[0]
-        marks = {source: jnp.broadcast_to(row, source.shape[::-1]).T}
+    def reached(group: Array) -> Array:
+        marks = {source: jnp.broadcast_to(group, source.shape[::-1]).T}
         for step in graph[1:]:
             inputs = [marks[operand] for operand in step.inputs]
             mark = step.absolute(*inputs) if isinstance(step, Affine) else inputs[0]
             marks[step] = jnp.float32(mark != 0)
         return marks[graph[-1]].any(axis=1)
 
-    return (lax.map(reached, rows) & (rows == 0)).any()
+    return (lax.map(reached, groups) & (groups == 0)).any()
 
 
 def _second(_: Array, constant: Array) -> Array:
