@@ -215,10 +215,21 @@ def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
             run(lambda x: 0.7 - x[:, 0], HALVES, [1], THREAT)
 
 
-def test_a_graph_that_was_misread_is_an_error(monkeypatch):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_graph_that_was_misread_is_an_error(monkeypatch, sign):
     monkeypatch.setattr(graph.steps, "maximum", lambda shape, a, b: a)
     with pytest.raises(jrb.InputError, match="differs from the graph"):
-        margin(lambda x: jax.nn.relu(x[:, 0] - 1) + 2)
+        margin(lambda x: sign * jax.nn.relu(x[:, 0] - 1) + 2)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rounding_that_can_only_go_one_way_is_no_misreading(sign):
+    """The graph rounds 0.4 to 0, the end of its range, and XLA cancels the constants instead."""
+
+    def net(x):
+        return 99 + sign * jax.nn.relu((x[:, 0] + 1e7) - 1e7)
+
+    assert 0 < margin(net, np.float32([[0.4]]), threat=jrb.Linf(0.01)) <= 99 + min(0, sign * 0.41)
 
 
 def test_underflow_hides_nothing():

@@ -180,8 +180,12 @@ class Prover:
         """Long sums can differ a lot by rounding. A bound at the very point shows by how much."""
         batch = self._task.batch(rows)
         batch = batch._replace(x=found.points, threat=batch.threat.with_eps(0 * batch.threat.eps))
-        allowance = np.abs(found.read - self._tightest(batch).gap)
-        if (unexplained := (np.abs(found.seen - found.read) > 2 * allowance).any(axis=1)).any():
+        least = self._tightest(batch).gap
+        too_low = (found.seen < least) & np.isfinite(least)
+        # From above, by the rival's own lead. That is a bound for each class, so take the worst.
+        each, rival = np.arange(len(rows)), np.abs(found.seen - found.read).argmax(axis=1)
+        most = -self._tightest(batch._replace(y=rival.astype(np.int32))).gap[each, batch.y]
+        if (unexplained := too_low.any(axis=1) | (found.seen[each, rival] > most)).any():
             raise InputError(
                 f"near example {rows[unexplained.argmax()]}, the model on a batch of {self._size} "
                 "differs from the graph that bounds read for one example, so nothing is proved: "
