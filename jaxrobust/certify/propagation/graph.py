@@ -75,7 +75,7 @@ def mixes_rows(graph: list[Step]) -> Array:
     source = graph[0]
     # Any two rows differ in some bit of their numbers, so one of these groups parts them.
     bits = np.arange(source.shape[0]) >> np.arange(source.shape[0].bit_length())[:, None] & 1
-    groups = np.float32([*bits, *(1 - bits)])
+    groups = np.vstack([bits, 1 - bits], dtype=np.float32)
 
     def reached(group: Array) -> Array:
         marks = {source: jnp.broadcast_to(group, source.shape[::-1]).T}
