@@ -182,7 +182,7 @@ class Prover:
         batch = batch._replace(x=found.points, threat=batch.threat.with_eps(0 * batch.threat.eps))
         least = self._tightest(batch).gap
         too_low = (found.seen < least) & np.isfinite(least)
-        # From above, by the rival's own lead. That is a bound for each class, so take the worst.
+        # An upper bound costs a pass for each rival, so only the one that differs most gets it.
         each, rival = np.arange(len(rows)), np.abs(found.seen - found.read).argmax(axis=1)
         most = -self._tightest(batch._replace(y=rival.astype(np.int32))).gap[each, batch.y]
         if (unexplained := too_low.any(axis=1) | (found.seen[each, rival] > most)).any():
