@@ -1,14 +1,12 @@
 """The errors that jaxrobust raises on purpose, and checks on scalar settings."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
 
 class JaxRobustError(Exception):
-    """Has a one-line message that names the cause."""
+    """The base of the errors that are raised on purpose. Its one line names the cause."""
 
 
 class InputError(JaxRobustError, ValueError):
@@ -39,17 +37,6 @@ class Interrupted(KeyboardInterrupt):
     partial: Any
     finished: Any = None
     """If some rows of `partial` are final and the others say little: a mask of the former."""
-
-
-@contextmanager
-def keeping(results: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
-    """On Ctrl-C raise `Interrupted`, with the `partial` and `finished` that `results` gives."""
-    try:
-        yield
-    except KeyboardInterrupt as error:
-        stop = Interrupted("interrupted: the results so far are in this error's .partial")
-        stop.partial, stop.finished = results()
-        raise stop from error
 
 
 class TrainingDiverged(JaxRobustError):

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-Loss = Callable[[Array, Array], Array]
+from jaxrobust.core.shapes import Labels, Logits, PerExample
+
+Loss = Callable[[Logits, Labels], PerExample]
+"""What attacks take as `loss`: from logits and labels to a value for each example."""
 
 
-def split_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
+def split_logits(logits: Logits, labels: Labels) -> tuple[PerExample, Logits]:
     """The label's logit, and all logits with the label's set to minus infinity."""
     chex.assert_rank(logits, 2)
     chex.assert_shape(labels, logits.shape[:1])
@@ -18,29 +20,34 @@ def split_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
     return jnp.sum(jnp.where(is_label, logits, 0.0), axis=1), jnp.where(is_label, -jnp.inf, logits)
 
 
-def log_odds(logits: Array, labels: Array) -> Array:
-    """log((1 - p) / p) for the label's probability p.
+def log_odds(logits: Logits, labels: Labels) -> PerExample:
+    """The default loss of attacks: `log((1 - p) / p)`, for the label's probability p.
 
     Cross-entropy is the softplus of this, so the two have the same maximisers and gradient
     directions. Unlike cross-entropy's, this gradient does not vanish on confident examples.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxrobust as jrb
+        >>> print(jrb.losses.log_odds(jnp.array([[200.0, 0.0]]), jnp.array([0])))
+        [-200.]
     """
     own, others = split_logits(logits, labels)
     return jax.nn.logsumexp(others, axis=1) - own
 
 
-def cross_entropy(logits: Array, labels: Array) -> Array:
-    """-log p for the label's probability p."""
+def cross_entropy(logits: Logits, labels: Labels) -> PerExample:
+    """`-log p`, for the label's probability p."""
     return jax.nn.softplus(log_odds(logits, labels))
 
 
-def margin(logits: Array, labels: Array) -> Array:
+def margin(logits: Logits, labels: Labels) -> PerExample:
     """The best other logit minus the label's (Carlini and Wagner); positive when wrong."""
     own, others = split_logits(logits, labels)
     return jnp.max(others, axis=1) - own
 
 
-def kl_divergence(reference_logits: Array, logits: Array) -> Array:
-    """KL(softmax(reference_logits) || softmax(logits)). Reference entries may be -inf."""
+def kl_divergence(reference_logits: Logits, logits: Logits) -> PerExample:
+    """`KL(softmax(reference_logits) || softmax(logits))`. Reference entries may be -inf."""
     chex.assert_equal_shape([reference_logits, logits])
     log_p, log_q = jax.nn.log_softmax(reference_logits), jax.nn.log_softmax(logits)
     p = jnp.exp(log_p)
@@ -48,21 +55,31 @@ def kl_divergence(reference_logits: Array, logits: Array) -> Array:
 
 
 def distillation(
-    logits: Array,
-    teacher_logits: Array,
-    labels: Array,
+    logits: Logits,
+    teacher_logits: Logits,
+    labels: Labels,
     label_weight: float = 0.5,
     temperature: float = 4.0,
-) -> Array:
-    """a * cross-entropy + (1 - a) * tau^2 * KL(teacher || student), both softened by tau.
+) -> PerExample:
+    """`a CE(student, labels) + (1 - a) tau^2 KL(teacher || student)`, both softened by tau.
 
-    Hinton et al., arXiv:1503.02531. `teacher_logits` may be -inf where a probability is zero.
+    Hinton et al., arXiv:1503.02531.
+
+    Args:
+        logits: The student's.
+        teacher_logits: These may be -inf where a probability is zero.
+        labels: For the cross-entropy.
+        label_weight: a.
+        temperature: tau.
+
+    Returns:
+        The loss of each example.
     """
     soft = kl_divergence(teacher_logits / temperature, logits / temperature) * temperature**2
     return label_weight * cross_entropy(logits, labels) + (1 - label_weight) * soft
 
 
-def dlr(logits: Array, labels: Array) -> Array:
+def dlr(logits: Logits, labels: Labels) -> PerExample:
     """The margin over the gap from the first logit to the third (arXiv:2003.01690).
 
     It does not change with the logits' scale. With two classes it is the plain margin.
@@ -73,7 +90,7 @@ def dlr(logits: Array, labels: Array) -> Array:
     return margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12)
 
 
-def targeted_dlr(logits: Array, labels: Array, rivals: Array) -> Array:
+def targeted_dlr(logits: Logits, labels: Labels, rivals: Labels) -> PerExample:
     """The rival's lead over the label, scaled likewise; unscaled with fewer than four classes."""
     lead = split_logits(logits, rivals)[0] - split_logits(logits, labels)[0]
     if logits.shape[1] < 4:

@@ -2,20 +2,37 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxrobust import checks
-from jaxrobust.attacks import AttackResult
+from jaxrobust.core.checks import check_batch, check_labels
+from jaxrobust.core.shapes import Float64, InputsLike, LabelsLike, Numbers
 from jaxrobust.errors import InputError
-from jaxrobust.threats import Threat
+
+if TYPE_CHECKING:
+    from jaxrobust.attacks import AttackResult
+    from jaxrobust.threats import Threat
 
 
-def accuracy_curve(result: AttackResult, threat: Threat, eps: Any) -> np.ndarray:
-    """The share of examples that survive at each radius in `eps`: an upper bound on the truth.
+def accuracy_curve(result: "AttackResult", threat: "Threat", eps: Numbers) -> Float64:
+    """The share of examples that survive at each radius: an upper bound on robust accuracy.
 
-    `threat` is the one that was attacked. Nothing is known past its cap, so that is refused.
+    Args:
+        result: Of a minimum-norm attack.
+        threat: The one that was attacked. Nothing is known past its eps, so that is refused.
+        eps: The radii.
+
+    Returns:
+        A share for each radius.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> result = jrb.run_attack(model, [[0.6], [0.9]], [1, 1], jrb.L2(), jrb.attacks.FMN())
+        >>> jrb.metrics.accuracy_curve(result, jrb.L2(), [0.05, 0.2, 0.45])
+        array([1. , 0.5, 0. ])
     """
     radii = np.asarray(eps, np.float32)
     if not (np.isfinite(radii) & (radii >= 0)).all():
@@ -26,9 +43,12 @@ def accuracy_curve(result: AttackResult, threat: Threat, eps: Any) -> np.ndarray
     return 1 - np.searchsorted(distances, radii, side="right") / len(distances)
 
 
-def distortion(x: Any, result: AttackResult) -> dict[str, np.ndarray]:
-    """Each example's perturbation in several measures, all infinite where the attack failed."""
-    x = checks.check_inputs(x)
+def distortion(x: InputsLike, result: "AttackResult") -> dict[str, Float[np.ndarray, " batch"]]:
+    """Each example's perturbation in several measures, all infinite where the attack failed.
+
+    They are "l1", "l2", "linf", "rms", "l1_per_pixel" and "l2_per_pixel".
+    """
+    x = check_batch(x)
     if x.shape != result.x_adv.shape:
         raise InputError(f"x has shape {x.shape}, and the attacked inputs {result.x_adv.shape}")
     size = math.prod(x.shape[1:])
@@ -41,7 +61,10 @@ def distortion(x: Any, result: AttackResult) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class ClassDistortion:
-    """A failure counts as infinite: one makes the means infinite, and half make the medians so."""
+    """The mean and median of each measure of `distortion`, over the examples of one class.
+
+    A failure counts as infinite: one makes the means infinite, and half make the medians so.
+    """
 
     examples: int
     failures: int
@@ -51,9 +74,11 @@ class ClassDistortion:
     median: dict[str, float]
 
 
-def class_distortion(x: Any, y: Any, result: AttackResult) -> dict[int, ClassDistortion]:
+def class_distortion(
+    x: InputsLike, y: LabelsLike, result: "AttackResult"
+) -> dict[int, ClassDistortion]:
     """The measures of `distortion`, summarised for each label in `y`."""
-    measures, y = distortion(x, result), checks.check_labels(y, len(x))
+    measures, y = distortion(x, result), check_labels(y, len(result.success))
 
     def summarise(rows: np.ndarray) -> ClassDistortion:
         return ClassDistortion(

@@ -12,8 +12,8 @@ from toys import labels_of, lengths, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks
-from jaxrobust.auditing import identity, state
-from jaxrobust.evaluate import Task
+from jaxrobust.auditing import identity, progress
+from jaxrobust.runtime.tasks import Task
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -79,16 +79,17 @@ def test_hopeless_bounds_are_given_up_early():
 
 @pytest.mark.parametrize("calls", [0, 1, 4])
 def test_resumes_without_repeating_work(plain, tmp_path, monkeypatch, calls):
-    attack, done = Task.attack, []
+    attack, done = Task.attack_survivors, []
 
-    def counted(task, stage, run, *rest):
-        if len(done) == calls:
-            done.append(None)
-            raise KeyboardInterrupt
-        done.append((stage.name, run))
-        return attack(task, stage, run, *rest)
+    def counted(task, stage, *rest):
+        for batch in attack(task, stage, *rest):
+            if len(done) == calls:
+                done.append(None)
+                raise KeyboardInterrupt
+            done.append((stage.name, batch.run, batch.rows[0]))
+            yield batch
 
-    monkeypatch.setattr(Task, "attack", counted)
+    monkeypatch.setattr(Task, "attack_survivors", counted)
     with pytest.raises(KeyboardInterrupt):
         jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state")
     resumed = jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=True)
@@ -98,7 +99,7 @@ def test_resumes_without_repeating_work(plain, tmp_path, monkeypatch, calls):
 
 
 def test_progress_is_saved_while_one_batch_is_under_way(tmp_path, monkeypatch):
-    attack, path = Task.attack, tmp_path / "state"
+    attack, path = Task.attack_survivors, tmp_path / "state"
 
     def stuck(task, stage, *rest):
         if stage.name == "PGD":
@@ -109,8 +110,8 @@ def test_progress_is_saved_while_one_batch_is_under_way(tmp_path, monkeypatch):
             time.sleep(0.01)
         pytest.fail("the certificates were not saved")
 
-    monkeypatch.setattr(Task, "attack", stuck)
-    monkeypatch.setattr(state, "_SAVE_EVERY_SECONDS", 0.05)
+    monkeypatch.setattr(Task, "attack_survivors", stuck)
+    monkeypatch.setattr(progress, "_SAVE_EVERY_SECONDS", 0.05)
     with pytest.raises(KeyboardInterrupt):
         jrb.audit(MODEL, X, Y, THREAT, checkpoint=path)
 

@@ -10,7 +10,7 @@ from toys import NORMS, labels_of, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import certify, losses
-from jaxrobust.training.interval import interval_leads
+from jaxrobust.bounds.margins import interval_margins
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -133,7 +133,7 @@ def test_users_layers_are_bounded_soundly_and_exactly_at_zero(name, norm):
 def test_training_sees_the_same_intervals_as_the_certifier():
     model, x, threat = NETWORKS["cnn"](), uniform(5, 6, 6, 2), jrb.Linf(0.01)
     y = labels_of(model, x)
-    leads = jax.jit(interval_leads)(model, x, y, threat)
+    leads = jax.jit(interval_margins)(model, x, y, threat)
     np.testing.assert_allclose(leads.min(axis=1), margins(model, x, y, threat, "ibp"), atol=1e-3)
 
 

@@ -11,9 +11,9 @@ from flax import nnx
 from toys import labels_of, mlp, uniform, without_optimizations
 
 import jaxrobust as jrb
-from jaxrobust import tracing
-from jaxrobust.attacks.base import achieved
-from jaxrobust.certify.propagation import graph, products
+from jaxrobust.bounds import graph, products
+from jaxrobust.compiler import tracing
+from jaxrobust.models.predictions import achieved
 
 HALVES, THREAT = np.full((1, 2), 0.5, np.float32), jrb.Linf(0.1)
 
@@ -217,7 +217,7 @@ def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_graph_that_was_misread_is_an_error(monkeypatch, sign):
-    monkeypatch.setattr(graph.steps, "maximum", lambda shape, a, b: a)
+    monkeypatch.setattr(graph.layers, "maximum", lambda shape, a, b: a)
     with pytest.raises(jrb.InputError, match="differs from the graph"):
         margin(lambda x: sign * jax.nn.relu(x[:, 0] - 1) + 2)
 

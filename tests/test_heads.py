@@ -6,9 +6,9 @@ from flax import nnx
 from toys import labels_of, mlp, uniform
 
 import jaxrobust as jrb
-from jaxrobust import heads
-from jaxrobust.certify.propagation.through_head import Known, keeps_the_label
-from jaxrobust.searchable import searchable
+from jaxrobust.bounds.through_head import Known, keeps_the_label
+from jaxrobust.models import heads
+from jaxrobust.models.searchable import searchable
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

@@ -12,9 +12,9 @@ import safetensors.numpy
 from toys import linear
 
 import jaxrobust as jrb
-from jaxrobust import batching
 from jaxrobust.cli import main, options
 from jaxrobust.cli.outputs import with_own_output
+from jaxrobust.runtime import batching
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

@@ -11,8 +11,9 @@ from toys import uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks, training
-from jaxrobust.certify import deterministic
-from jaxrobust.evaluate import Task
+from jaxrobust.bounds.margins import Effort
+from jaxrobust.certify import prover
+from jaxrobust.runtime.tasks import Task
 
 NET = jrb.nets.CNN((6, 6, 1), 3, channels=(2, 2), hidden=4, rngs=nnx.Rngs(0))
 MODEL = jrb.as_model(lambda inner, x: jax.nn.softmax(inner(x)), jrb.as_model(NET))
@@ -48,8 +49,8 @@ def test_attacks(attack, threat):
 def test_bounds(monkeypatch):
     batch = Task.of(MODEL, X, Y, THREAT).batch(np.arange(2))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    common = deterministic.Effort(), MODEL, np.float32(0)
-    for code in lowered(deterministic._bound_batch.__wrapped__, common, batch):
+    common = MODEL, Effort(), np.float32(0)
+    for code in lowered(prover._bound_batch.__wrapped__, common, batch):
         assert_full_precision(code)
         assert "stablehlo.convolution" not in code
 

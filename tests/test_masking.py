@@ -8,8 +8,9 @@ from jax import lax
 from toys import labels_of, mlp, uniform
 
 import jaxrobust as jrb
-from jaxrobust import attacks, jaxprs
-from jaxrobust.searchable import has_steps, searchable
+from jaxrobust import attacks
+from jaxrobust.compiler import jaxprs
+from jaxrobust.models.searchable import has_steps, searchable
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

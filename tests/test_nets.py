@@ -41,7 +41,7 @@ def test_cnn_equals_stock_flax_in_values_and_gradients(shape):
 
         return jax.jit(jax.grad(total, (0, 1), has_aux=True))(params, x)
 
-    ours, stock = gradients(jrb.nets.CNN.__call__), gradients(stock_cnn)
+    ours, stock = gradients(lambda net, x: jrb.as_model(net)(x)), gradients(stock_cnn)
     chex.assert_trees_all_close(ours, stock, rtol=1e-4, atol=2e-5)
 
 

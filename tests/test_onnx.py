@@ -10,7 +10,7 @@ from toys import uniform
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
-from jaxrobust.io.onnx.operators import OPERATORS
+from jaxrobust.models.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

@@ -5,7 +5,7 @@ from flax import nnx
 from toys import linear, uniform
 
 import jaxrobust as jrb
-from jaxrobust.precision import with_bfloat16_gradients
+from jaxrobust.models.precision import with_bfloat16_gradients
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 

@@ -9,7 +9,7 @@ from scipy import special
 from toys import uniform
 
 import jaxrobust as jrb
-from jaxrobust.io.checkpoints import open_checkpoint
+from jaxrobust.runtime.checkpoints import open_checkpoint
 from jaxrobust.training import Recipe, SaddlePoint, Standard, TrainState, train_step
 from jaxrobust.training.sharded import Trainer
 

@@ -81,7 +81,7 @@ def foolbox_jax(folder, task, network):
     import foolbox
 
     ours = model_of(folder, network.replace("cnn", "flax"))
-    model = jrb.Model(ours.apply.apply, ours.params)
+    model = jrb.Model(ours.apply.fn, ours.params)
     x, y = w.data(folder, network, "test", w.images(network))
     peer = foolbox.JAXModel(jax.jit(lambda x: model(x)), (0, 1), data_format="channels_last")
     attack = foolbox.attacks.LinfPGD(abs_stepsize=w.STEP_SIZE, steps=w.STEPS)

@@ -1,27 +1,48 @@
 """Auto-PGD (Croce and Hein, arXiv:2003.01690; for L1, arXiv:2103.01208)."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust import geometry, losses
-from jaxrobust.arrays import flat_rows, fold_keys, per_row, where_rows
-from jaxrobust.attacks.base import Attack, Objective, Problem, value_and_gradient
+from jaxrobust import losses
+from jaxrobust.attacks.base import Attack, Problem, Scorer, value_and_gradient
 from jaxrobust.attacks.pgd import Best
 from jaxrobust.attacks.staged import Stage, StagedAttack, likely_rival
+from jaxrobust.core.rows import flat_rows, fold_keys, per_row, where_rows
+from jaxrobust.core.shapes import Counts, Inputs
 from jaxrobust.errors import check_choice, check_count
-from jaxrobust.threats import Threat
+from jaxrobust.threats import Threat, geometry
+
+# The first stretch between checkpoints, how much each is shorter than the last, and the shortest,
+# as shares of the run. Long stretches with large steps explore, and short ones refine.
+_FIRST_STRETCH, _STRETCH_DECREASE, _SHORTEST_STRETCH = 0.22, 0.03, 0.06
+# The paper's rho: with no more than this share of rises in a stretch, the step overshoots.
+_RISES_WANTED = 0.75
+# The paper's 1 - alpha: the weight of the previous move.
+_MOMENTUM = 0.25
+
+# L1 searches balls of 3, 2 and 1 times eps, since wider ones find features that the last would not.
+_BALLS, _WIDE_BALL_SHARE, _FEWEST_STEPS_FOR_WIDE_BALLS = 3, 0.3, 10
+_CHECKPOINTS_PER_BALL = 25
+# A step changes this many times fewer features than the best point has changed.
+_THINNING = 1.5
+# If the best point keeps under this share of its features it is still moving, so steps stay long.
+_STILL_SPARSIFYING = 0.95
+# Otherwise the step shrinks by this factor, until it is this many times shorter than eps.
+_STEP_DECAY, _MOST_DECAY = 1.5, 10
 
 
 @dataclass(frozen=True)
 class APGD(StagedAttack):
     """PGD that sets each example's step size from its own progress. It stops at success.
+
+    The step starts at 2 eps. It is halved at each checkpoint that ends a stretch in which the loss
+    seldom rose (Croce and Hein, arXiv:2003.01690; for L1, arXiv:2103.01208).
 
     Args:
         steps: Gradient steps per run.
@@ -29,6 +50,13 @@ class APGD(StagedAttack):
         restarts: Runs, each from a new random start.
         targets: Untargeted, aim at this many likely classes in turn. APGD-T is
             `APGD(loss="dlr", targets=9)`.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> attack = jrb.attacks.APGD()
+        >>> jrb.run_attack(model, [[0.55], [0.9]], [1, 1], jrb.Linf(0.1), attack).success
+        array([ True, False])
     """
 
     steps: int = 100
@@ -51,28 +79,24 @@ class APGD(StagedAttack):
 
 @dataclass(frozen=True)
 class _Run(Attack):
+    """One start, towards one class."""
+
     steps: int
     loss: str
     targets: int
 
-    def search(self, problem: Problem) -> tuple[Array, Array]:
-        x, threat = problem.x, problem.threat
+    def search(self, problem: Problem) -> tuple[Inputs, Counts]:
         # Losses get streams of their own, so that in an ensemble they do not share their starts.
         keys = fold_keys(problem.keys, 2 * problem.run + (self.loss == "dlr"))
-        draw = jax.random.uniform if threat.order == math.inf else jax.random.normal
-        noise = jax.vmap(lambda key: draw(key, x.shape[1:], jnp.float32))(keys)
-        if threat.order == 1:
-            end = _sparse_ascent(self._objective(problem), x + noise, x, threat, self.steps)
-        else:
-            noise = threat.unit(2 * noise - 1 if threat.order == math.inf else noise)
-            start = threat.project(x + per_row(threat.eps, x) * noise, x)
-            end = _ascent(self._objective(problem), start, x, threat, self.steps)
+        x, threat = problem.x, problem.threat
+        form: Any = threat.variant("APGD", linf=MomentumAscent, l2=MomentumAscent, l1=SparseAscent)
+        end = form(self._scorer(problem), x, threat, self.steps).search(threat.noise(keys, x))
         return end.found.x, end.queries
 
-    def _objective(self, problem: Problem) -> Objective:
+    def _scorer(self, problem: Problem) -> Scorer:
         aim = likely_rival(problem, self.targets) if self.targets else problem.target
 
-        def evaluate(x_adv: Array) -> tuple[Array, Array]:
+        def score(x_adv: Array) -> tuple[Array, Array]:
             logits = problem.model(x_adv)
             if aim is None:
                 value = (losses.dlr if self.loss == "dlr" else losses.log_odds)(logits, problem.y)
@@ -84,7 +108,7 @@ class _Run(Attack):
                 value = losses.targeted_dlr(logits, problem.y if self.targets else leader, aim)
             return value, problem.achieved(logits)
 
-        return evaluate
+        return score
 
 
 class _Point(NamedTuple):
@@ -93,112 +117,137 @@ class _Point(NamedTuple):
     gradient: Array
 
 
-class _Search(NamedTuple):
+class _Trail(NamedTuple):
+    """What both forms of the ascent remember of the points that they have visited."""
+
+    visits: Array
     at: _Point
     highest: _Point
     found: Best
     queries: Array
 
     @classmethod
-    def before(cls, x: Array) -> "_Search":
+    def before(cls, x: Array) -> "_Trail":
         """With a zero gradient the first step stays put, and so evaluates the start."""
         point = _Point(x, Best.none(x).value, jnp.zeros_like(x))
-        return cls(point, point, Best.none(x), jnp.zeros(len(x), jnp.int32))
+        return cls(jnp.int32(0), point, point, Best.none(x), jnp.zeros(len(x), jnp.int32))
 
-    def visit(self, objective: Objective, x: Array) -> "_Search":
-        value, success, gradient = value_and_gradient(objective, x)
+    def visit(self, score: Scorer, x: Array) -> "_Trail":
+        value, success, gradient = value_and_gradient(score, x)
         at, done = _Point(x, value, gradient), self.found.success
         highest = where_rows(value > self.highest.value, at, self.highest)
         found = where_rows(done, self.found, self.found.update(x, value, success))
-        return _Search(at, highest, found, self.queries + ~done)
+        return _Trail(self.visits + 1, at, highest, found, self.queries + ~done)
 
-    def back_to_highest(self, rows: Array) -> "_Search":
+    def back_to_highest(self, rows: Array) -> "_Trail":
         return self._replace(at=where_rows(rows, self.highest, self.at))
 
 
-def _iterate(
-    step: Callable[..., tuple], state: tuple, steps: Array | int, stop: Array | bool
-) -> _Search:
-    """Evaluate the start and take `steps` steps; with `stop`, end once every row has succeeded."""
-    _, (search, *_) = lax.while_loop(
-        lambda s: (s[0] <= steps) & ~(stop & s[1][0].found.success.all()),
-        lambda s: (s[0] + 1, step(s[0], *s[1])),
-        (jnp.int32(0), state),
-    )
-    return search
+@dataclass(frozen=True)
+class _Ascent:
+    score: Scorer
+    x: Array
+    threat: Threat
+    steps: Any
 
 
-def _checkpoints(steps: int) -> np.ndarray:
+def _climb(ascent: Any, start: Array, stop: Array | bool) -> _Trail:
+    """Evaluate the start and take every step; with `stop`, end once every row has succeeded."""
+
+    def unfinished(state: MomentumState | SparseState) -> Array:
+        return (state.trail.visits <= ascent.steps) & ~(stop & state.trail.found.success.all())
+
+    return lax.while_loop(unfinished, ascent.step, ascent.init(start)).trail
+
+
+def checkpoints(steps: int) -> np.ndarray:
     """At each step that ends a stretch, that stretch's length; 0 at the others."""
-    lengths, length, end = np.zeros(steps + 1, np.int32), max(int(0.22 * steps), 1), 0
+    shares = _FIRST_STRETCH, _STRETCH_DECREASE, _SHORTEST_STRETCH
+    length, decrease, shortest = (max(int(share * steps), 1) for share in shares)
+    lengths, end = np.zeros(steps + 1, np.int32), 0
     while (end := end + length) <= steps:
-        lengths[end] = length
-        length = max(length - max(int(0.03 * steps), 1), int(0.06 * steps), 1)
+        lengths[end], length = length, max(length - decrease, shortest)
     return lengths
 
 
-def _ascent(objective: Objective, start: Array, x: Array, threat: Threat, steps: int) -> _Search:
-    """Steps with momentum. A stretch with too few rises halves the step and returns to the best."""
-
-    def step(
-        index: Array, search: _Search, previous: Array, size: Array, rises: Array, stale_at: Array
-    ) -> tuple:
-        at = search.at
-        heading = jnp.sign(at.gradient) if threat.order == math.inf else threat.unit(at.gradient)
-        ahead = threat.project(at.x + per_row(size, x) * heading, x)
-        momentum = jnp.where(index > 1, 0.25, 0.0)
-        search = search.visit(
-            objective, threat.project(ahead + momentum * (2 * at.x - previous - ahead), x)
-        )
-        rises += (search.at.value > at.value) & (index > 0)
-        stretch = jnp.asarray(_checkpoints(steps))[index]
-        halve = (stretch > 0) & ((rises <= 0.75 * stretch) | (search.highest.value <= stale_at))
-        stale_at = jnp.where(
-            stretch > 0, jnp.where(halve, -jnp.inf, search.highest.value), stale_at
-        )
-        size, rises = jnp.where(halve, size / 2, size), jnp.where(stretch > 0, 0, rises)
-        return search.back_to_highest(halve), at.x, size, rises, stale_at
-
-    search = _Search.before(start)
-    size = jnp.broadcast_to(2 * threat.eps, len(x))
-    return _iterate(step, (search, start, size, search.queries, search.at.value), steps, True)
+class MomentumState(NamedTuple):
+    trail: _Trail
+    previous: Array
+    size: Array
+    rises: Array
+    """The steps since the last checkpoint that raised the value."""
+    to_beat: Array
+    """The highest value at the last checkpoint; -inf if the step was halved there."""
 
 
-def _sparse_ascent(
-    objective: Objective, start: Array, x: Array, threat: Threat, steps: int
-) -> _Search:
-    """L1: sign steps on the largest gradients, in balls of 3, 2 and then 1 times eps."""
-    wide_steps = math.ceil(0.3 * steps) if steps >= 10 else 0
+class MomentumAscent(_Ascent):
+    """Algorithm 1 of the paper. A stretch that stalls halves the step and returns to the best."""
 
-    def support(point: Array) -> Array:
-        return jnp.maximum(jnp.count_nonzero(flat_rows(point - x), axis=1), 1).astype(jnp.float32)
+    def search(self, noise: Array) -> _Trail:
+        start = self.x + per_row(self.threat.eps, noise) * self.threat.unit(noise)
+        return _climb(self, self.threat.project(start, self.x), True)
 
-    def phase(number: Array, earlier: _Search) -> _Search:
-        ball = threat.with_eps(jnp.broadcast_to(threat.eps * (3 - number), len(x)))
-        length = jnp.where(number == 2, steps - 2 * wide_steps, wide_steps)
+    def init(self, start: Array) -> MomentumState:
+        trail, size = _Trail.before(start), jnp.broadcast_to(2 * self.threat.eps, len(start))
+        return MomentumState(trail, start, size, jnp.zeros_like(trail.queries), trail.at.value)
 
-        def step(index: Array, search: _Search, size: Array, width: Array) -> tuple:
-            gains = flat_rows(jnp.abs(search.at.gradient))
-            chosen = jax.vmap(geometry.spend_l1)(gains, jnp.ones_like(gains), jnp.ceil(width / 1.5))
-            heading = ball.unit(chosen.reshape(x.shape) * jnp.sign(search.at.gradient))
-            search = search.visit(
-                objective, ball.project(search.at.x + per_row(size, x) * heading, x)
-            )
-            due = (index % jnp.maximum(length // 25, 1) == 0) & (index > 0)
-            sparser = support(search.highest.x) < 0.95 * width
-            next_size = jnp.where(sparser, ball.eps, jnp.maximum(size / 1.5, ball.eps / 10))
-            size, width = (
-                jnp.where(due, next_size, size),
-                jnp.where(due, support(search.highest.x), width),
-            )
-            return search.back_to_highest(due & sparser), size, width
+    def step(self, state: MomentumState) -> MomentumState:
+        x, threat, at, index = self.x, self.threat, state.trail.at, state.trail.visits
+        ahead = threat.project(at.x + per_row(state.size, x) * threat.steepest(at.gradient), x)
+        pull = jnp.where(index > 1, _MOMENTUM, 0.0) * (2 * at.x - state.previous - ahead)
+        trail = state.trail.visit(self.score, threat.project(ahead + pull, x))
+        rises = state.rises + ((trail.at.value > at.value) & (index > 0))
 
-        first = ball.project(earlier.highest.x, x)
-        search = _iterate(
-            step, (_Search.before(first), ball.eps, support(first)), length, number == 2
-        )
-        return search._replace(
-            queries=earlier.queries + jnp.where(number == 2, search.queries, length + 1)
-        )
+        stretch, highest = jnp.asarray(checkpoints(self.steps))[index], trail.highest.value
+        due = stretch > 0
+        halve = due & ((rises <= _RISES_WANTED * stretch) | (highest <= state.to_beat))
+        to_beat = jnp.where(due, jnp.where(halve, -jnp.inf, highest), state.to_beat)
+        size, rises = jnp.where(halve, state.size / 2, state.size), jnp.where(due, 0, rises)
+        return MomentumState(trail.back_to_highest(halve), at.x, size, rises, to_beat)
 
-    return lax.fori_loop(0, 3, phase, _Search.before(start))
+
+class SparseState(NamedTuple):
+    trail: _Trail
+    size: Array
+    support: Array
+    """How many features the best point had changed at the last checkpoint."""
+
+
+class SparseAscent(_Ascent):
+    """The L1 form: sign steps on the features with the largest gradients."""
+
+    def search(self, noise: Array) -> _Trail:
+        has_wide_balls = self.steps >= _FEWEST_STEPS_FOR_WIDE_BALLS
+        wide_steps = math.ceil(_WIDE_BALL_SHARE * self.steps) * has_wide_balls
+
+        def in_next_ball(number: Array, earlier: _Trail) -> _Trail:
+            eps = jnp.broadcast_to(self.threat.eps * (_BALLS - number), len(noise))
+            ball, is_last = self.threat.with_eps(eps), number == _BALLS - 1
+            steps = jnp.where(is_last, self.steps - (_BALLS - 1) * wide_steps, wide_steps)
+            start = ball.project(earlier.highest.x, self.x)
+            trail = _climb(replace(self, threat=ball, steps=steps), start, is_last)
+            spent = jnp.where(is_last, trail.queries, steps + 1)
+            return trail._replace(queries=earlier.queries + spent)
+
+        return lax.fori_loop(0, _BALLS, in_next_ball, _Trail.before(self.x + noise))
+
+    def init(self, start: Array) -> SparseState:
+        return SparseState(_Trail.before(start), self.threat.eps, self._support(start))
+
+    def step(self, state: SparseState) -> SparseState:
+        x, ball, at, index = self.x, self.threat, state.trail.at, state.trail.visits
+        gains, count = flat_rows(jnp.abs(at.gradient)), jnp.ceil(state.support / _THINNING)
+        chosen = jax.vmap(geometry.spend_l1)(gains, jnp.ones_like(gains), count).reshape(x.shape)
+        moved = at.x + per_row(state.size, x) * ball.unit(chosen * jnp.sign(at.gradient))
+        trail = state.trail.visit(self.score, ball.project(moved, x))
+
+        due = (index % jnp.maximum(self.steps // _CHECKPOINTS_PER_BALL, 1) == 0) & (index > 0)
+        support = self._support(trail.highest.x)
+        sparser = support < _STILL_SPARSIFYING * state.support
+        decayed = jnp.maximum(state.size / _STEP_DECAY, ball.eps / _MOST_DECAY)
+        size = jnp.where(due, jnp.where(sparser, ball.eps, decayed), state.size)
+        support = jnp.where(due, support, state.support)
+        return SparseState(trail.back_to_highest(due & sparser), size, support)
+
+    def _support(self, point: Array) -> Array:
+        return jnp.float32(jnp.maximum(jnp.count_nonzero(flat_rows(point - self.x), axis=1), 1))

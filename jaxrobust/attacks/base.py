@@ -7,33 +7,59 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Integer
 
-from jaxrobust import checks
-from jaxrobust.arrays import example_keys, flat_rows, is_traced, per_row, where_rows
 from jaxrobust.attacks import masking
+from jaxrobust.core.checks import check_labels, check_target
+from jaxrobust.core.display import Summarised, median, share
+from jaxrobust.core.rows import example_keys, flat_rows, is_traced, per_row, where_rows
+from jaxrobust.core.shapes import (
+    Counts,
+    Inputs,
+    InputsLike,
+    Keys,
+    Labels,
+    Logits,
+    Mask,
+    PerExample,
+    RandomKey,
+    Scalar,
+    TargetLike,
+)
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
-from jaxrobust.model import Model, as_model
-from jaxrobust.searchable import Searchable, searchable
-from jaxrobust.threats import Threat, Units
+from jaxrobust.models import Model, ModelLike, as_model
+from jaxrobust.models.model import exact_logits
+from jaxrobust.models.predictions import achieved
+from jaxrobust.models.searchable import Searchable, searchable
+from jaxrobust.threats import Threat, check_finite_eps, check_inputs
+from jaxrobust.threats.checks import check_threat, is_in_box
+from jaxrobust.threats.units import Units
 
-# From a batch of inputs to the value to maximise and whether the goal is met, per example.
-Objective = Callable[[Array], tuple[Array, Array]]
+Scorer = Callable[[Inputs], tuple[PerExample, Mask]]
+"""From a batch of inputs to the value to maximise, and whether the goal is met."""
+
+# Takes the place of an infinite gradient, and leaves room to scale it.
+_STEEPEST = 1e30
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class AttackResult:
-    """Empirical evidence, one row per example. A failed attack proves nothing."""
+@dataclass(frozen=True, repr=False)
+class AttackResult(Summarised):
+    """What an attack found, one row per example. A failed attack proves nothing.
 
-    x_adv: Any
-    """A feasible point: the adversarial example, or else the best attempt."""
-    success: Any
+    `run_attack` fills it with NumPy arrays, and calling an attack with JAX arrays.
+    """
+
+    x_adv: Float[Array | np.ndarray, " batch *features"]
+    """An allowed point: the adversarial example, or else the best attempt."""
+    success: Bool[Array | np.ndarray, " batch"]
     """Whether the model, run again on `x_adv`, does what the attacker wants."""
-    distance: Any
+    distance: Float[Array | np.ndarray, " batch"]
     """The norm of `x_adv - x` on success, and infinity on failure."""
-    queries: Any
+    queries: Integer[Array | np.ndarray, " batch"]
     """The search's evaluations of the model, without the two that check its result."""
 
     @property
@@ -41,21 +67,35 @@ class AttackResult:
         """The share that survived. Untargeted, it is an upper bound on true robust accuracy."""
         return float((~self.success).mean()) if len(self.success) else float("nan")
 
+    def _lines(self) -> list[str]:
+        if is_traced(self.success) or not isinstance(self.success, Array | np.ndarray):
+            return [f"{type(self).__name__}({vars(self)})"]
+        success, distance = np.asarray(self.success), np.asarray(self.distance)
+        return [
+            f"The attack succeeded on {share(success)} examples.",
+            f"Median distance on success: {median(distance[success])}.",
+            "A stronger attack may succeed on more.",
+        ]
+
 
 @dataclass(frozen=True)
 class Problem:
-    """A batch to attack, with one random key per example."""
+    """A batch to attack, as `Attack.search` receives it."""
 
     model: Model
-    x: Array
-    y: Array
-    target: Array | None
+    """Gives the logits beneath the model's head, with gradients that pass through rounding."""
+    x: Inputs
+    y: Labels
+    target: Labels | None
+    """None if any wrong class will do."""
     threat: Threat
-    keys: Array
-    run: Array | int = 0
+    keys: Keys
+    """A random key for each example."""
+    run: Scalar | int = 0
     """Which of a stage's runs this is."""
 
-    def achieved(self, logits: Array) -> Array:
+    def achieved(self, logits: Logits) -> Mask:
+        """Whether these logits meet the attacker's goal."""
         return achieved(logits, self.y, self.target)
 
     def evened(self) -> tuple["Problem", Units]:
@@ -66,26 +106,34 @@ class Problem:
         model = Searchable(lambda inner, point: inner(units.actual(point)), self.model)
         return replace(self, model=model, threat=ball), units
 
-    def feasible(self, candidate: Array) -> Array:
-        return self.threat.project(jnp.where(jnp.isfinite(candidate), candidate, self.x), self.x)
+    def feasible(self, candidate: Inputs) -> Inputs:
+        """The allowed point nearest to `candidate`. What is not finite goes back to the input."""
+        candidate = jnp.where(jnp.isfinite(candidate), candidate, self.x)
+        return self.threat.clip(self.threat.project(candidate, self.x))
 
-    def gain(self, loss: Loss, logits: Array) -> Array:
+    def gain(self, loss: Loss, logits: Logits) -> PerExample:
         """The value to ascend: the loss of the label, or minus the loss of the target."""
         values = loss(logits, self.y if self.target is None else self.target)
         if jnp.shape(values) != self.y.shape:
             raise InputError(f"a loss returns one value per example, got shape {jnp.shape(values)}")
         return values if self.target is None else -values
 
-    def objective(self, loss: Loss) -> Objective:
-        def evaluate(x_adv: Array) -> tuple[Array, Array]:
+    def objective(self, loss: Loss) -> Scorer:
+        """A function from candidates to their `gain`, and whether they have `achieved` the goal."""
+
+        def score(x_adv: Array) -> tuple[Array, Array]:
             logits = self.model(x_adv)
             return self.gain(loss, logits), self.achieved(logits)
 
-        return evaluate
+        return score
 
 
 class Attack(ABC):
-    """Subclasses are frozen dataclasses of settings that implement `search`."""
+    """The base of all attacks. A subclass is a frozen dataclass of settings that defines `search`.
+
+    The search only proposes. Each candidate is projected on the threat and the model is run on it
+    again, so no search is trusted on feasibility or success.
+    """
 
     needs_gradients: ClassVar[bool] = True
     """If so, it is refused a model whose gradients do not reach the input."""
@@ -94,66 +142,60 @@ class Attack(ABC):
         jax.tree_util.register_static(cls)
 
     @abstractmethod
-    def search(self, problem: Problem) -> tuple[Array, Array | int]:
+    def search(self, problem: Problem) -> tuple[Inputs, Counts | int]:
         """Return one candidate per example, and the model evaluations spent on each."""
 
     def check(self, threat: Threat, *, targeted: bool) -> None:
         """Refuse a threat or a goal that this attack cannot serve."""
         if not is_traced(threat.eps):
-            checks.check_finite_eps(threat, type(self).__name__)
+            check_finite_eps(threat, type(self).__name__)
 
     def __call__(
-        self, model: Any, x: Any, y: Any, threat: Threat, *, key: Any = None, target: Any = None
+        self,
+        model: ModelLike,
+        x: InputsLike,
+        y: TargetLike,
+        threat: Threat,
+        *,
+        key: RandomKey | None = None,
+        target: TargetLike | None = None,
     ) -> AttackResult:
-        """Attack one batch. Pure, so it works under `jax.jit`; `key` defaults to seed 0."""
+        """Attack one batch. This is pure, so it works under `jax.jit`.
+
+        The arguments are those of `run_attack`, which also checks the model and makes batches.
+        `key` defaults to that of seed 0.
+        """
         model = searchable(as_model(model))
-        if is_traced((x, threat)):
-            checks.check_threat(threat, x.shape)
-        else:
-            x = checks.check_inputs(x, threat)
+        x = jnp.asarray(x if is_traced((x, threat)) else check_inputs(x, threat), jnp.float32)
+        check_threat(threat, x.shape)
         self.check(threat, targeted=target is not None)
         classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
-        y = _labels(y, len(x), classes, checks.check_labels)
+        y = _labels(y, len(x), classes, check_labels)
         if target is not None:
-            target = _labels(target, len(x), classes, checks.check_target)
+            target = _labels(target, len(x), classes, check_target)
         keys = example_keys(jax.random.key(0) if key is None else key, jnp.arange(len(x)))
-        x, threat = jnp.asarray(x, jnp.float32), threat.aligned(x.shape)
+        threat = threat.aligned(x.shape)
         if self.needs_gradients:
             masking.refuse_disconnected(model, x)
         result, flat = solve(self, model, x, y, target, threat, keys)
         if not self.needs_gradients:
             return result
         if is_traced(flat):
-            masked = masking.masked_rows(model, x, threat, keys, flat)
-            return _voided(result, masked)
+            return _voided(result, masking.masked_rows(model, x, threat, keys, flat))
         if flat.any():
             masking.refuse(masking.masked_rows(model, x, threat, keys, flat))
         return result
 
 
-def achieved(logits: Any, y: Any, target: Any = None) -> Any:
-    """Whether the attacker has won, in NumPy or JAX. Non-finite logits are never robust."""
-    xp = logits.__array_namespace__()
-    predicted = logits.argmax(axis=1)
-    hit = predicted != y if target is None else predicted == target
-    return hit | ~xp.isfinite(logits).all(axis=1)
-
-
-def exact_logits(model: Model, x: Array) -> Array:
-    """Verdicts use full float32 products, which GPUs and TPUs do not by default."""
-    with jax.default_matmul_precision("highest"):
-        return model(x)
-
-
-def value_and_gradient(objective: Objective, x: Array) -> tuple[Array, Array, Array]:
+def value_and_gradient(score: Scorer, x: Array) -> tuple[Array, Array, Array]:
     """Return values, successes and input gradients, the last made finite."""
-    values, pull_back, success = jax.vjp(objective, x, has_aux=True)
+    values, pull_back, success = jax.vjp(score, x, has_aux=True)
     (gradient,) = pull_back(jnp.ones_like(values))
     return values, success, finite(gradient)
 
 
 def finite(gradient: Array) -> Array:
-    return jnp.nan_to_num(gradient, posinf=1e30, neginf=-1e30)
+    return jnp.nan_to_num(gradient, posinf=_STEEPEST, neginf=-_STEEPEST)
 
 
 @jax.jit
@@ -173,14 +215,14 @@ def solve(
     products: under TF32 or bfloat16 they would stop at successes that are only rounding.
     """
     # Under jit bad values cannot raise, and must not be clipped in silence or pass as robust.
-    valid = flat_rows(checks.is_in_box(x, threat) & (threat.limits(x) >= 0)).all(axis=1)
+    valid = flat_rows(is_in_box(x, threat) & (threat.eps_for(x) >= 0)).all(axis=1)
     model, x = searchable(model), threat.clip(x)
     with jax.default_matmul_precision("highest"):
         problem = Problem(model, x, y, target, threat, keys, run)
         even, units = problem.evened()
         candidate, queries = attack.search(even)
         already = problem.achieved(model(x))
-        x_adv = where_rows(already, x, units.actual(even.feasible(candidate)))
+        x_adv = where_rows(already, x, problem.feasible(units.actual(candidate)))
         if attack.needs_gradients:
             logits, flat = masking.logits_and_flatness(model, x_adv)
         else:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import flat_rows, per_row, where_rows
-from jaxrobust.attacks.base import Attack, Objective, Problem, finite, value_and_gradient
+from jaxrobust.attacks.base import Attack, Problem, Scorer, finite, value_and_gradient
+from jaxrobust.core.rows import flat_rows, per_row, where_rows
 from jaxrobust.threats import Threat
 
+# The last segment is halved this often, to a thousandth of its length.
 BISECTIONS = 10
+# Each costs a gradient, and a class with a lower logit seldom has the nearest boundary.
 _RIVALS_RANKED = 9
 # How far past the boundary an example must lie, relative to the terms that make up its logits.
 _ROUNDING = 4e-6
@@ -37,7 +39,10 @@ class Nearest(NamedTuple):
 
     def update(self, problem: Problem, x_adv: Array, success: Array) -> "Nearest":
         distance = jnp.where(success, problem.threat.norm(x_adv - problem.x), jnp.inf)
-        return where_rows(distance <= self.distance, Nearest(x_adv, distance), self)
+        return self.or_nearer(Nearest(x_adv, distance))
+
+    def or_nearer(self, other: "Nearest") -> "Nearest":
+        return where_rows(other.distance <= self.distance, other, self)
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,12 @@ class Boundary:
     def crossed(self, logits: Array) -> Array:
         return ~(self.problem.gain(losses.margin, logits) <= self.slack)
 
-    def objective(self, loss: losses.Loss) -> Objective:
-        def evaluate(x_adv: Array) -> tuple[Array, Array]:
+    def objective(self, loss: losses.Loss) -> Scorer:
+        def score(x_adv: Array) -> tuple[Array, Array]:
             logits = self.problem.model(x_adv)
             return self.problem.gain(loss, logits), self.crossed(logits)
 
-        return evaluate
+        return score
 
     def bisect(self, inside: Array, beyond: Array) -> Array:
         """The point nearest `inside` that still crosses, on the segment to `beyond`."""

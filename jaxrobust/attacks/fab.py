@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import per_row, where_rows
 from jaxrobust.attacks.base import Problem, value_and_gradient
 from jaxrobust.attacks.boundary import (
     BISECTIONS,
@@ -17,6 +16,8 @@ from jaxrobust.attacks.boundary import (
     dot,
 )
 from jaxrobust.attacks.staged import likely_rival
+from jaxrobust.core.rows import per_row, where_rows
+from jaxrobust.core.shapes import Inputs
 from jaxrobust.errors import check_count
 
 # The paper's alpha_max, eta and beta.
@@ -27,9 +28,18 @@ _MOST_BIAS, _OVERSHOOT, _RETREAT = 0.1, 1.05, 0.9
 class FAB(MinimumNormAttack):
     """Project on the linearised boundary within the box, with a bias towards the clean input.
 
+    This is the targeted attack of Croce and Hein (arXiv:1907.02044).
+
     Args:
         steps: Steps per target, each of two model evaluations.
         targets: Untargeted, try this many likely classes and keep the nearest result.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> result = jrb.run_attack(model, [[0.6], [0.9]], [1, 1], jrb.L2(), jrb.attacks.FAB())
+        >>> print(result.distance.round(2))
+        [0.1 0.4]
     """
 
     steps: int = 100
@@ -40,7 +50,7 @@ class FAB(MinimumNormAttack):
         check_count("steps", self.steps)
         check_count("targets", self.targets)
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
+    def search(self, problem: Problem) -> tuple[Inputs, int]:
         classes = problem.model(problem.x).shape[1]
         runs = min(self.targets, classes - 1) if problem.target is None else 1
         boundary = Boundary.of(problem)
@@ -60,7 +70,7 @@ class FABRun(MinimumNormAttack):
     steps: int
     targets: int
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
+    def search(self, problem: Problem) -> tuple[Inputs, int]:
         nearest = _approach(Boundary.of(problem), self.targets, self.steps, Nearest.none(problem.x))
         return nearest.x, 1 + 2 * self.steps
 

@@ -7,11 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.base import Problem, value_and_gradient
 from jaxrobust.attacks.boundary import BISECTIONS, Boundary, MinimumNormAttack, linear_distance
 from jaxrobust.attacks.pgd import Direction, take_step
+from jaxrobust.core.rows import where_rows
+from jaxrobust.core.shapes import Counts, Inputs
 from jaxrobust.errors import check_choice, check_count, check_positive
+
+# The first steps would reach the linearised boundary in this many. Where the model is nearly flat
+# that is too far to trust, so it counts as no more than one of this many parts of the box.
+_STEPS_TO_ESTIMATE, _BOX_PARTS = 30, 10
+# Steps lengthen so that far boundaries are reached, and stop doing so long before they overflow.
+_GROWTH, _GROWING_STEPS = 1.02, 500
 
 
 class _Walk(NamedTuple):
@@ -45,14 +52,17 @@ class FirstSuccess(MinimumNormAttack):
         if self.step_size is not None:
             check_positive("step_size", self.step_size)
 
-    def search(self, problem: Problem) -> tuple[Array, Array]:
+    def search(self, problem: Problem) -> tuple[Inputs, Counts]:
         x, threat, boundary = problem.x, problem.threat, Boundary.of(problem)
         estimate = linear_distance(threat, x, boundary.margin + boundary.slack, boundary.gradient)
-        first_length = jnp.minimum(estimate, jnp.minimum(threat.eps, threat.reach(x) / 10)) / 30
+        first_length = jnp.minimum(estimate, jnp.minimum(threat.eps, threat.reach(x) / _BOX_PARTS))
+        first_length /= _STEPS_TO_ESTIMATE
 
         def step(walk: _Walk) -> _Walk:
             _, done, gradient = value_and_gradient(boundary.objective(self.loss), walk.current)
-            length = first_length * 1.02 ** jnp.minimum(walk.queries, 500).astype(jnp.float32)
+            length = first_length * _GROWTH ** jnp.float32(
+                jnp.minimum(walk.queries, _GROWING_STEPS)
+            )
             if self.step_size is not None:
                 length = jnp.full_like(length, self.step_size)
             local = threat.with_eps(length)

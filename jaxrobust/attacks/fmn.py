@@ -1,12 +1,12 @@
 """The fast minimum-norm attack (Pintor et al., arXiv:2102.12827)."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.base import Problem, value_and_gradient
 from jaxrobust.attacks.boundary import (
     BISECTIONS,
@@ -17,6 +17,8 @@ from jaxrobust.attacks.boundary import (
     linear_distance,
     rank_rivals,
 )
+from jaxrobust.core.rows import where_rows
+from jaxrobust.core.shapes import Inputs
 from jaxrobust.errors import check_count
 
 # The first and last values of the cosine schedules, as shares of the current radius.
@@ -29,13 +31,21 @@ _FEWEST_TRIAL_STEPS = 10
 class FMN(MinimumNormAttack):
     """Ascend the margin inside a ball that shrinks after a success and grows after a failure.
 
-    Unlike the paper's, the steps are the threat's steepest, sized by the current radius, and the
-    projection respects the box, so there is no step size to tune.
+    This is the fast minimum-norm attack of Pintor et al. (arXiv:2102.12827). Unlike the paper's,
+    the steps are the threat's steepest, sized by the current radius, and the projection respects
+    the box, so there is no step size to tune.
 
     Args:
         steps: Gradient steps in all.
         rivals: Untargeted, up to half the steps try this many near classes, and the rest refine
             the best. The runner-up class often does not have the nearest boundary.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> result = jrb.run_attack(model, [[0.6], [0.9]], [1, 1], jrb.L2(), jrb.attacks.FMN())
+        >>> print(result.distance.round(2))
+        [0.1 0.4]
     """
 
     steps: int = 100
@@ -46,7 +56,7 @@ class FMN(MinimumNormAttack):
         check_count("steps", self.steps)
         check_count("rivals", self.rivals)
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
+    def search(self, problem: Problem) -> tuple[Inputs, int]:
         boundary, nearest = Boundary.of(problem), Nearest.none(problem.x)
         if problem.target is not None:
             nearest = _descend(boundary, losses.margin, nearest, self.steps)
@@ -70,12 +80,18 @@ class FMN(MinimumNormAttack):
         return boundary.bisect(problem.x, best.x), 1 + len(rivals) + self.steps + BISECTIONS
 
 
+class _Ball(NamedTuple):
+    x_adv: Array
+    radius: Array
+    nearest: Nearest
+
+
 def _descend(boundary: Boundary, loss: losses.Loss, start: Nearest, steps: Array | int) -> Nearest:
     problem = boundary.problem
     x, threat = problem.x, problem.threat
     cap = jnp.minimum(threat.eps, threat.reach(x))
 
-    def step(index: Array, state: tuple[Array, Array, Nearest]) -> tuple[Array, Array, Nearest]:
+    def step(index: Array, state: _Ball) -> _Ball:
         x_adv, radius, nearest = state
         gain, success, gradient = value_and_gradient(boundary.objective(loss), x_adv)
         nearest = nearest.update(problem, x_adv, success)
@@ -89,6 +105,6 @@ def _descend(boundary: Boundary, loss: losses.Loss, start: Nearest, steps: Array
         radius = jnp.where(success, jnp.minimum(radius * (1 - change), nearest.distance), grown)
         ball = threat.with_eps(jnp.minimum(radius, cap))
         length = jnp.maximum(length * ball.eps, remaining)
-        return ball.project(ball.ascend(x_adv, x, gradient, length), x), ball.eps, nearest
+        return _Ball(ball.project(ball.ascend(x_adv, x, gradient, length), x), ball.eps, nearest)
 
-    return lax.fori_loop(0, steps, step, (start.x, threat.norm(start.x - x), start))[2]
+    return lax.fori_loop(0, steps, step, _Ball(start.x, threat.norm(start.x - x), start)).nearest

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import per_row, where_rows
 from jaxrobust.attacks.base import Problem, value_and_gradient
 from jaxrobust.attacks.boundary import (
     BISECTIONS,
@@ -21,22 +21,37 @@ from jaxrobust.attacks.boundary import (
     linear_distance,
     rank_rivals,
 )
+from jaxrobust.core.rows import per_row, where_rows
+from jaxrobust.core.shapes import Inputs
 from jaxrobust.errors import check_count
 from jaxrobust.threats import L2, Threat
 
+# Past moves that shape the next direction. Each costs two more copies of the batch.
 _MEMORY = 5
+# Armijo's rule: a move must gain this share of what its gradient promised, or is made shorter.
+_SUFFICIENT_DECREASE, _BACKTRACKING = 1e-4, 3
+# Until one weight has worked and another has failed, the next is this many times larger or smaller.
+_WEIGHT_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class LBFGS(MinimumNormAttack):
-    """Minimise c * |delta|^2 + cross-entropy to the target in the box, searching over c.
+    """Minimise `c |delta|^2 + cross-entropy to the target` in the box, searching over c.
 
-    Untargeted, the loss is between the label and the class with the nearest linearised boundary.
-    The penalty is always the L2 norm; the threat's norm picks and measures the result.
+    This is the attack of Szegedy et al. (arXiv:1312.6199). Untargeted, the loss is between the
+    label and the class with the nearest linearised boundary. The penalty is always the L2 norm;
+    the threat's norm picks and measures the result.
 
     Args:
         steps: Evaluations for each value of c.
         searches: Values of c to try, for each example apart.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> result = jrb.run_attack(model, [[0.6], [0.9]], [1, 1], jrb.L2(), jrb.attacks.LBFGS())
+        >>> print(result.distance.round(2))
+        [0.1 0.4]
     """
 
     steps: int = 20
@@ -47,37 +62,63 @@ class LBFGS(MinimumNormAttack):
         check_count("steps", self.steps)
         check_count("searches", self.searches)
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
-        x, boundary, box = problem.x, Boundary.of(problem), L2(bounds=problem.threat.bounds)
+    def search(self, problem: Problem) -> tuple[Inputs, int]:
+        boundary, box = Boundary.of(problem), L2(bounds=problem.threat.bounds)
         queries = 1 + self.searches * self.steps + BISECTIONS
         loss: losses.Loss = losses.log_odds
         if problem.target is None:
             rivals = rank_rivals(problem, box)
             loss, queries = against(rivals[0]), queries + len(rivals)
+        search = _PenaltySearch(boundary, loss, box, self.steps)
+        end = lax.fori_loop(0, self.searches, lambda _, state: search.step(state), search.init())
+        return boundary.bisect(problem.x, end.nearest.x), queries
 
-        def search_step(_: Array, state: tuple[Array, Array, Array, Array, Nearest]) -> tuple:
-            start, weight, too_low, enough, nearest = state
 
-            def penalised(x_adv: Array) -> tuple[Array, Array]:
-                # Szegedy's objective over 2c, so that its curvature starts from the identity.
-                gain, success = boundary.objective(loss)(x_adv)
-                squared = dot(x_adv - x, x_adv - x).reshape(-1)
-                return squared / 2 + weight * jax.nn.softplus(boundary.slack - gain), success
+class _PenaltyState(NamedTuple):
+    x: Array
+    """Where the last minimisation ended, and the next starts."""
+    weight: Array
+    """Of the loss: 1 / 2c."""
+    too_low: Array
+    enough: Array
+    nearest: Nearest
 
-            end, found = _minimise(penalised, start, box, problem, self.steps)
-            worked = jnp.isfinite(found.distance) & (end.success | jnp.isinf(enough))
-            too_low, enough = where_rows(worked, (too_low, weight), (weight, enough))
-            between = jnp.where(too_low > 0, jnp.sqrt(too_low) * jnp.sqrt(enough), enough / 4)
-            weight = jnp.where(jnp.isinf(enough), weight * 4, between)
-            nearest = where_rows(found.distance <= nearest.distance, found, nearest)
-            return end.x, weight, too_low, enough, nearest
 
+@dataclass(frozen=True)
+class _PenaltySearch:
+    """Bisect, for each example, on the least weight at which the minimum is adversarial."""
+
+    boundary: Boundary
+    loss: losses.Loss
+    box: Threat
+    steps: int
+
+    def init(self) -> _PenaltyState:
+        boundary, x = self.boundary, self.boundary.problem.x
+        distance = linear_distance(self.box, x, boundary.margin + boundary.slack, boundary.gradient)
         # On a linear model, half this weight puts the minimum on the boundary.
-        distance = linear_distance(box, x, boundary.margin + boundary.slack, boundary.gradient)
-        weight = jnp.nan_to_num(4 * distance / box.slope(boundary.gradient, x), posinf=0.0)
-        state = x, weight, jnp.zeros_like(weight), jnp.full_like(weight, jnp.inf), Nearest.none(x)
-        nearest = lax.fori_loop(0, self.searches, search_step, state)[-1]
-        return boundary.bisect(x, nearest.x), queries
+        weight = jnp.nan_to_num(4 * distance / self.box.slope(boundary.gradient, x), posinf=0.0)
+        too_low, enough = jnp.zeros_like(weight), jnp.full_like(weight, jnp.inf)
+        return _PenaltyState(x, weight, too_low, enough, Nearest.none(x))
+
+    def step(self, state: _PenaltyState) -> _PenaltyState:
+        descent = _Descent(partial(self._penalised, state.weight), self.box, self.boundary.problem)
+        end = lax.fori_loop(0, self.steps, lambda _, s: descent.step(s), descent.init(state.x))
+        worked = jnp.isfinite(end.nearest.distance) & (end.at.success | jnp.isinf(state.enough))
+        too_low = jnp.where(worked, state.too_low, state.weight)
+        enough = jnp.where(worked, state.weight, state.enough)
+        between = jnp.sqrt(too_low) * jnp.sqrt(enough)
+        weight = jnp.where(too_low > 0, between, enough / _WEIGHT_FACTOR)
+        weight = jnp.where(jnp.isinf(enough), state.weight * _WEIGHT_FACTOR, weight)
+        return _PenaltyState(
+            end.at.x, weight, too_low, enough, state.nearest.or_nearer(end.nearest)
+        )
+
+    def _penalised(self, weight: Array, x_adv: Array) -> tuple[Array, Array]:
+        """Szegedy's objective over 2c, so that its curvature starts from the identity."""
+        gain, success = self.boundary.objective(self.loss)(x_adv)
+        delta, loss = x_adv - self.boundary.problem.x, jax.nn.softplus(self.boundary.slack - gain)
+        return dot(delta, delta).reshape(-1) / 2 + weight * loss, success
 
 
 class _Iterate(NamedTuple):
@@ -91,29 +132,41 @@ class _Iterate(NamedTuple):
     """The changes of the gradient that went with them."""
 
 
-def _minimise(
-    fn: Callable[[Array], tuple[Array, Array]], x: Array, box: Threat, problem: Problem, steps: int
-) -> tuple[_Iterate, Nearest]:
+class _DescentState(NamedTuple):
+    at: _Iterate
+    length: Array
+    nearest: Nearest
+
+
+@dataclass(frozen=True)
+class _Descent:
     """Projected L-BFGS. A step is one evaluation: each example either moves or backtracks."""
 
-    def step(_: Array, state: tuple[_Iterate, Array, Nearest]) -> tuple[_Iterate, Array, Nearest]:
-        at, length, nearest = state
-        trial = box.clip(at.x + per_row(length, x) * _direction(at, box))
-        value, success, gradient = value_and_gradient(fn, trial)
-        move, turn = trial - at.x, gradient - at.gradient
-        accepted = value <= at.value + 1e-4 * jnp.minimum(dot(at.gradient, move).reshape(-1), 0)
-        moves, turns = (
-            jnp.concatenate([new[:, None], old[:, :-1]], axis=1)
-            for new, old in ((move, at.moves), (turn, at.turns))
-        )
-        at = where_rows(accepted, _Iterate(trial, value, success, gradient, moves, turns), at)
-        return at, jnp.where(accepted, 1.0, length / 3), nearest.update(problem, trial, success)
+    to_minimise: Callable[[Array], tuple[Array, Array]]
+    box: Threat
+    problem: Problem
 
-    # With no gradient yet, the first step only evaluates the start.
-    memory, ones = jnp.zeros((len(x), _MEMORY, *x.shape[1:]), x.dtype), jnp.ones(len(x), x.dtype)
-    start = _Iterate(x, ones * jnp.inf, ones < 0, jnp.zeros_like(x), memory, memory)
-    end, _, nearest = lax.fori_loop(0, steps, step, (start, ones, Nearest.none(x)))
-    return end, nearest
+    def init(self, x: Array) -> _DescentState:
+        """With no gradient yet, the first step only evaluates the start."""
+        memory, ones = (
+            jnp.zeros((len(x), _MEMORY, *x.shape[1:]), x.dtype),
+            jnp.ones(len(x), x.dtype),
+        )
+        at = _Iterate(x, ones * jnp.inf, ones < 0, jnp.zeros_like(x), memory, memory)
+        return _DescentState(at, ones, Nearest.none(x))
+
+    def step(self, state: _DescentState) -> _DescentState:
+        at = state.at
+        trial = self.box.clip(at.x + per_row(state.length, at.x) * _direction(at, self.box))
+        value, success, gradient = value_and_gradient(self.to_minimise, trial)
+        move, turn = trial - at.x, gradient - at.gradient
+        promised = jnp.minimum(dot(at.gradient, move).reshape(-1), 0)
+        accepted = value <= at.value + _SUFFICIENT_DECREASE * promised
+        moves = jnp.concatenate([move[:, None], at.moves[:, :-1]], axis=1)
+        turns = jnp.concatenate([turn[:, None], at.turns[:, :-1]], axis=1)
+        at = where_rows(accepted, _Iterate(trial, value, success, gradient, moves, turns), at)
+        length = jnp.where(accepted, 1.0, state.length / _BACKTRACKING)
+        return _DescentState(at, length, state.nearest.update(self.problem, trial, success))
 
 
 def _direction(at: _Iterate, box: Threat) -> Array:

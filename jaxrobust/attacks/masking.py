@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust import tracing
-from jaxrobust.arrays import flat_rows, fold_keys
+from jaxrobust.compiler import tracing
+from jaxrobust.core.rows import flat_rows, fold_keys
 from jaxrobust.errors import NoGradient
-from jaxrobust.model import Model
-from jaxrobust.straight_through import reaches
+from jaxrobust.models import Model
+from jaxrobust.models.straight_through import reaches
 from jaxrobust.threats import Threat
 
 _CORNERS = 4
@@ -41,7 +41,7 @@ def logits_and_flatness(model: Model, x: Array) -> tuple[Array, Array]:
 def probe(model: Model, x: Array, threat: Threat, keys: Array) -> tuple[Array, Array, Array]:
     """The logits; whether the model is flat at `x` and at random corners; whether they differ."""
     # Without a cap the corners are those of the box, or as far as the inputs are large.
-    far = jnp.minimum(threat.limits(x), 1 + jnp.abs(x).max(initial=0))
+    far = jnp.minimum(threat.eps_for(x), 1 + jnp.abs(x).max(initial=0))
 
     def at_corner(index: Array) -> tuple[Array, Array]:
         signs = jax.vmap(lambda key: jax.random.rademacher(key, x.shape[1:], jnp.float32))

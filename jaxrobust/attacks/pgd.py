@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import fold_keys, per_row, where_rows
-from jaxrobust.attacks.base import Attack, Objective, Problem, value_and_gradient
+from jaxrobust.attacks.base import Attack, Problem, Scorer, value_and_gradient
+from jaxrobust.core.rows import fold_keys, per_row, where_rows
+from jaxrobust.core.shapes import Inputs, Keys
 from jaxrobust.errors import InputError, check_choice, check_count, check_positive
 from jaxrobust.threats import Threat
 
@@ -35,6 +36,8 @@ class Best(NamedTuple):
 class PGD(Attack):
     """Repeat a gradient step and a projection, and keep the best point of any step and restart.
 
+    Each step is `x_adv = project(x_adv + length * direction)` (Madry et al., arXiv:1706.06083).
+
     Args:
         steps: Gradient steps per run.
         step_size: A constant step length, in input units. By default the length falls from
@@ -45,6 +48,13 @@ class PGD(Attack):
         loss: `loss(logits, labels)`, one value per example: ascended on the label, or descended
             on the target. The default is cross-entropy in a form that does not underflow.
         direction: The steepest ascent in the threat's norm, the gradient's sign, or the gradient.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> attack = jrb.attacks.PGD(steps=20, restarts=2)
+        >>> jrb.run_attack(model, [[0.55], [0.9]], [1, 1], jrb.Linf(0.1), attack).success
+        array([ True, False])
     """
 
     steps: int = 40
@@ -66,38 +76,38 @@ class PGD(Attack):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
+    def search(self, problem: Problem) -> tuple[Inputs, int]:
         best = self.maximise(problem.objective(self.loss), problem.x, problem.threat, problem.keys)
         return best.x, self.restarts * (self.steps + 1)
 
-    def maximise(self, objective: Objective, x: Array, threat: Threat, keys: Array) -> Best:
+    def maximise(self, score: Scorer, x: Inputs, threat: Threat, keys: Keys) -> Best:
         """The search itself, on any objective, with one key per example."""
 
         def run(restart: Array | int, best: Best) -> Best:
             start = self._start(restart, x, threat, keys)
-            last, best = self._climb(objective, start, x, threat, best)
-            return best.update(last, *objective(last))
+            last, best = self._climb(score, start, x, threat, best)
+            return best.update(last, *score(last))
 
         if self.restarts == 1:
             return run(0, Best.none(x))
         return lax.fori_loop(0, self.restarts, run, Best.none(x))
 
-    def perturb(self, objective: Objective, x: Array, threat: Threat, keys: Array) -> Array:
+    def perturb(self, score: Scorer, x: Inputs, threat: Threat, keys: Keys) -> Inputs:
         """The point to train on: a single run's last, which saves a forward pass, or the best."""
         if self.restarts > 1:
-            return self.maximise(objective, x, threat, keys).x
-        return self._climb(objective, self._start(0, x, threat, keys), x, threat, Best.none(x))[0]
+            return self.maximise(score, x, threat, keys).x
+        return self._climb(score, self._start(0, x, threat, keys), x, threat, Best.none(x))[0]
 
     def _start(self, restart: Array | int, x: Array, threat: Threat, keys: Array) -> Array:
         drawn = threat.sample(fold_keys(keys, restart), x)
         return jnp.where((restart > 0) | self.random_start, drawn, x)
 
     def _climb(
-        self, objective: Objective, start: Array, x: Array, threat: Threat, best: Best
+        self, score: Scorer, start: Array, x: Array, threat: Threat, best: Best
     ) -> tuple[Array, Best]:
         def step(index: Array, state: tuple[Array, Best]) -> tuple[Array, Best]:
             x_adv, best = state
-            value, success, gradient = value_and_gradient(objective, x_adv)
+            value, success, gradient = value_and_gradient(score, x_adv)
             length = self._length(index, threat.eps)
             moved = take_step(self.direction, threat, x_adv, x, gradient, length)
             return moved, best.update(x_adv, value, success)
@@ -123,12 +133,12 @@ def take_step(
 
 
 def FGSM(*, loss: losses.Loss = losses.log_odds, random_start: bool = False) -> PGD:
-    """One steepest step of length eps; in L-infinity, x + eps * sign(gradient)."""
+    """One steepest step of length eps; in L-infinity, `x + eps * sign(gradient)`."""
     return PGD(1, relative_step=1.0, random_start=random_start, loss=loss)
 
 
 def FastGradient(*, loss: losses.Loss = losses.log_odds, random_start: bool = False) -> PGD:
-    """One step of length eps along the gradient; in L2, x + eps * gradient / |gradient|."""
+    """One step of length eps along the gradient; in L2, `x + eps * gradient / |gradient|`."""
     return PGD(1, relative_step=1.0, random_start=random_start, loss=loss, direction="gradient")
 
 

@@ -1,38 +1,56 @@
 """Square (Andriushchenko et al., arXiv:1912.00049; for L1, Croce and Hein, arXiv:2103.01208)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import fold_keys, where_rows
 from jaxrobust.attacks.base import Attack, Problem
 from jaxrobust.attacks.pgd import Best
+from jaxrobust.core.rows import fold_keys, where_rows
+from jaxrobust.core.shapes import Counts, Inputs, Keys, Scalar
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.threats import Threat
 
-# The window's area halves after each of these steps, in a run of 10,000.
+# The window's area halves after each of these steps, in a run as long as the paper's.
+_PAPERS_QUERIES = 10_000
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 # On a schedule for fewer queries, the windows shrink before large ones have done their work.
 _SHORTEST = 1000
+# In L2 and L1 the first pattern has this many bumps along each side.
 _TILES = 5
+
+
+class _SquareState(NamedTuple):
+    step: Array
+    best: Best
+    queries: Array
 
 
 @dataclass(frozen=True)
 class Square(Attack):
     """Random search that redraws one window at a time. It reads logits and no gradients.
 
-    Channels may be first or last. Inputs that are not images are treated as one: a vector as a
-    column of pixels.
+    Andriushchenko et al., arXiv:1912.00049; for L1, Croce and Hein, arXiv:2103.01208. Channels may
+    be first or last. Inputs that are not images are treated as one: a vector as a column of pixels.
 
     Args:
         queries: The most model evaluations per example.
         initial_share: The share of the image that the first windows cover.
         rescale: Fit the shrinking of the windows to `queries`, if over 1,000, and not to 10,000.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> attack = jrb.attacks.Square(queries=100)
+        >>> jrb.run_attack(model, [[0.55], [0.9]], [1, 1], jrb.Linf(0.1), attack).success
+        array([ True, False])
     """
 
     needs_gradients: ClassVar[bool] = False
@@ -47,50 +65,41 @@ class Square(Attack):
         if not 0 < self.initial_share <= 1:
             raise InputError(f"initial_share must be in (0, 1], got {self.initial_share}")
 
-    def search(self, problem: Problem) -> tuple[Array, Array]:
+    def search(self, problem: Problem) -> tuple[Inputs, Counts]:
         x, threat, keys = problem.x, problem.threat, problem.keys
-        objective = problem.objective(losses.margin if problem.target is None else losses.log_odds)
+        score = problem.objective(losses.margin if problem.target is None else losses.log_odds)
 
-        def step(state: tuple[Array, Best, Array]) -> tuple[Array, Best, Array]:
-            index, best, spent = state
+        def step(state: _SquareState) -> _SquareState:
+            index, best, queries = state
             trial = self.propose(threat, x, best.x, keys, index)
-            value, success = objective(trial)
+            value, success = score(trial)
             better = ~best.success & (success | (value > best.value) | (index == 0))
-            return (
-                index + 1,
-                where_rows(better, Best(trial, value, success), best),
-                spent + ~best.success,
-            )
+            kept = where_rows(better, Best(trial, value, success), best)
+            return _SquareState(index + 1, kept, queries + ~best.success)
 
-        def unfinished(state: tuple[Array, Best, Array]) -> Array:
-            return (state[0] < self.queries) & ~state[1].success.all()
+        def unfinished(state: _SquareState) -> Array:
+            return (state.step < self.queries) & ~state.best.success.all()
 
-        start = jnp.int32(0), Best.none(x), jnp.zeros(len(x), jnp.int32)
-        _, best, spent = lax.while_loop(unfinished, step, start)
-        return best.x, spent
+        start = _SquareState(jnp.int32(0), Best.none(x), jnp.zeros(len(x), jnp.int32))
+        end = lax.while_loop(unfinished, step, start)
+        return end.best.x, end.queries
 
-    def propose(self, threat: Threat, x: Array, current: Array, keys: Array, index: Array) -> Array:
+    def propose(
+        self, threat: Threat, x: Inputs, current: Inputs, keys: Keys, index: Scalar
+    ) -> Inputs:
         """The point to query at step `index`, from the best so far. Step 0 starts afresh."""
-        axis, keys = channel_axis(x), fold_keys(keys, index)
-        change = jnp.moveaxis(current - x, axis, -1)
-        eps, delta = (
+        initial, redraw = threat.variant("Square", **_FORMS)
+        axis, keys, eps = (
+            channel_axis(x),
+            fold_keys(keys, index),
             jnp.broadcast_to(threat.eps, len(x)),
-            change.reshape(len(x), *image_shape(change)),
         )
-        clock = jnp.float32(index - 1) * (
-            10_000 / max(self.queries, _SHORTEST) if self.rescale else 1
-        )
-        share = self.initial_share / 2.0 ** jnp.sum(jnp.floor(clock) > jnp.array(_HALVINGS))
-
-        def initial(key: Array, delta: Array, eps: Array) -> Array:
-            return _initial_pattern(key, delta.shape, eps, threat.order)
-
-        def redrawn(key: Array, delta: Array, eps: Array) -> Array:
-            if threat.order == math.inf:
-                return _repaint(key, delta, eps, share)
-            return _move_mass(key, delta, eps, share, threat.order)
-
-        delta = lax.cond(index == 0, jax.vmap(initial), jax.vmap(redrawn), keys, delta, eps)
+        change = jnp.moveaxis(current - x, axis, -1)
+        pace = _PAPERS_QUERIES / max(self.queries, _SHORTEST) if self.rescale else 1
+        halvings = jnp.sum(jnp.floor(jnp.float32(index - 1) * pace) > jnp.array(_HALVINGS))
+        redraw = partial(redraw, share=self.initial_share / 2.0**halvings)
+        delta = change.reshape(len(x), *image_shape(change))
+        delta = lax.cond(index == 0, jax.vmap(initial), jax.vmap(redraw), keys, delta, eps)
         return threat.project(x + jnp.moveaxis(delta.reshape(change.shape), -1, axis), x)
 
 
@@ -157,11 +166,14 @@ def _dipole(
     return jnp.maximum(tail(ring + 1) - tail(last_ring + 2), 0.0), upper
 
 
-def _initial_pattern(key: Array, shape: tuple[int, ...], eps: Array, order: float) -> Array:
-    height, width, channels = shape
-    if order == math.inf:
-        stripes = (1 if width > 1 else height, width, channels)
-        return jnp.broadcast_to(eps * _signs(jax.random.uniform(key, stripes)), shape)
+def _stripes(key: Array, delta: Array, eps: Array) -> Array:
+    height, width, channels = delta.shape
+    draws = jax.random.uniform(key, (1 if width > 1 else height, width, channels))
+    return jnp.broadcast_to(eps * _signs(draws), delta.shape)
+
+
+def _tiles(key: Array, delta: Array, eps: Array, order: float) -> Array:
+    height, width, channels = delta.shape
     sides = [max(size // _TILES, 1) for size in (height, width)]
     rows, columns = jnp.arange(height)[:, None, None], jnp.arange(width)[:, None]
     draws = jax.random.uniform(key, (height // sides[0] + 1, width // sides[1] + 1, channels + 1))
@@ -192,9 +204,16 @@ def _move_mass(key: Array, delta: Array, eps: Array, share: Array, order: float)
     halves = _unit(bump * (filled & upper), order) - _unit(bump * (filled & ~upper), order)
     pattern = _unit(_unit(halves, order) * _signs(draws[5:]) + _unit(delta * filled, order), order)
     unused = jnp.maximum(eps**order - _length(delta, order, (0, 1, 2)) ** order, 0.0)
-    budget = (unused / channels + _length(delta * (filled | emptied), order) ** order) ** (
-        1 / order
-    )
+    freed = _length(delta * (filled | emptied), order) ** order
+    budget = (unused / channels + freed) ** (1 / order)
     if order == 1:
         return jnp.where(filled, pattern * budget * channels, delta * ~emptied)
     return eps * _unit(jnp.where(filled, pattern * budget, delta * ~emptied), order, (0, 1, 2))
+
+
+# For each norm: the first pattern, and the change at each later step.
+_FORMS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "linf": (_stripes, _repaint),
+    "l2": (partial(_tiles, order=2.0), partial(_move_mass, order=2.0)),
+    "l1": (partial(_tiles, order=1.0), partial(_move_mass, order=1.0)),
+}

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import losses
-from jaxrobust.arrays import where_rows
 from jaxrobust.attacks.base import Attack, Problem
+from jaxrobust.core.rows import where_rows
+from jaxrobust.core.shapes import Counts, Inputs
 from jaxrobust.threats import Threat
 
 
@@ -23,28 +24,39 @@ class Stage(NamedTuple):
     runs: int = 1
 
 
+class _Outcome(NamedTuple):
+    x: Array
+    done: Array
+    queries: Array
+
+
 class StagedAttack(Attack):
-    """`run_attack` gathers the survivors between runs, so that broken examples cost nothing."""
+    """An attack of several runs, which defines `stages` in place of `search`.
+
+    `run_attack` gathers the survivors between runs, so that broken examples cost nothing.
+    """
 
     @abstractmethod
-    def stages(self, threat: Threat, classes: int, *, targeted: bool) -> list[Stage]: ...
+    def stages(self, threat: Threat, classes: int, *, targeted: bool) -> list[Stage]:
+        """The stages, in order, for a model with that many classes."""
 
-    def search(self, problem: Problem) -> tuple[Array, Array]:
+    def search(self, problem: Problem) -> tuple[Inputs, Counts]:
+        """Under jit rows cannot be gathered, so the ones that are done are masked instead."""
         x, logits = problem.x, problem.model(problem.x)
 
-        def run(attack: Attack, index: Array, state: tuple[Array, Array, Array]) -> tuple:
-            _, done, queries = state
+        def run(attack: Attack, index: Array, so_far: _Outcome) -> _Outcome:
             candidate, spent = attack.search(replace(problem, run=index))
             candidate = problem.feasible(candidate)
-            found = candidate, problem.achieved(problem.model(candidate)), queries + spent
-            return where_rows(done, state, found)
+            done = problem.achieved(problem.model(candidate))
+            return where_rows(
+                so_far.done, so_far, _Outcome(candidate, done, so_far.queries + spent)
+            )
 
-        state = x, problem.achieved(logits), jnp.zeros(len(x), jnp.int32)
-        for stage in self.stages(
-            problem.threat, logits.shape[1], targeted=problem.target is not None
-        ):
-            state = lax.fori_loop(0, stage.runs, partial(run, stage.attack), state)
-        return state[0], state[2]
+        outcome = _Outcome(x, problem.achieved(logits), jnp.zeros(len(x), jnp.int32))
+        targeted = problem.target is not None
+        for stage in self.stages(problem.threat, logits.shape[1], targeted=targeted):
+            outcome = lax.fori_loop(0, stage.runs, partial(run, stage.attack), outcome)
+        return outcome.x, outcome.queries
 
 
 def likely_rival(problem: Problem, targets: int) -> Array:

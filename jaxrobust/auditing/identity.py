@@ -8,8 +8,8 @@ import flax
 import jax
 import numpy as np
 
-from jaxrobust.arrays import evenly_spaced
-from jaxrobust.evaluate import Task
+from jaxrobust.core.rows import evenly_spaced, padded
+from jaxrobust.runtime.tasks import Task
 
 _PROBES = 16
 
@@ -28,7 +28,7 @@ def _own_source() -> str:
 
 def probes(task: Task) -> np.ndarray:
     """Points near the data, at which two models that agree on the data itself may not."""
-    rows = np.resize(evenly_spaced(len(task.x), _PROBES), _PROBES)
+    rows = padded(evenly_spaced(len(task.x), _PROBES), _PROBES)
     x, threat = task.x[rows], task.threat.take(rows, task.x.shape)
     moves = np.random.default_rng(0).uniform(-1, 1, x.shape).astype(np.float32)
-    return np.clip(x + moves * np.asarray(threat.limits(x)), *threat.bounds)
+    return np.clip(x + moves * np.asarray(threat.eps_for(x)), *threat.bounds)

@@ -5,54 +5,61 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Integer, Shaped
 
 from jaxrobust.certify.statistics import check_probability, clopper_pearson
+from jaxrobust.core.display import Summarised
 from jaxrobust.threats import Threat
 
-CLEAN, BOUNDS, BLACK_BOX = "clean", "bounds", "Square"
+VERDICTS = "certified", "undecided", "broken", "misclassified"
+CERTIFIED, UNDECIDED, BROKEN, MISCLASSIFIED = VERDICTS
+
+_GRADIENT_FREE_STAGE = "Square"
 
 # Now and then Square finds one example by luck. More than this share is a sign.
 _LUCKY_SHARE = 0.002
 
 
 @dataclass(frozen=True, repr=False)
-class Audit:
+class Audit(Summarised):
     """One verdict per example. The four masks are disjoint and cover the data."""
 
     threat: Threat
     seed: int
-    y: np.ndarray
-    stage: np.ndarray
+    y: Integer[np.ndarray, " batch"]
+    """The labels."""
+    stage: Shaped[np.ndarray, " batch"]
     """What decided each example: "clean", "bounds", an attack's name, or "" if nothing did."""
-    x_adv: np.ndarray
+    x_adv: Float[np.ndarray, " batch *features"]
     """The adversarial example where broken, and otherwise the input."""
-    margin: np.ndarray
+    margin: Float[np.ndarray, " batch"]
     """The proved lower bound on the label's lead; -inf where none was computed."""
-    zero_gradient: np.ndarray
+    zero_gradient: Bool[np.ndarray, " batch"]
     """Correctly classified, with an input gradient that is zero or not a number."""
     notes: tuple[str, ...]
     """What was skipped or added, and why."""
+    verdicts: Shaped[np.ndarray, " batch"]
+    """Each is "certified", "undecided", "broken" or "misclassified"."""
 
     @property
-    def misclassified(self) -> np.ndarray:
-        return self.stage == CLEAN
+    def misclassified(self) -> Bool[np.ndarray, " batch"]:
+        """Wrong with no attack."""
+        return self.verdicts == MISCLASSIFIED
 
     @property
-    def certified(self) -> np.ndarray:
-        return self.stage == BOUNDS
+    def certified(self) -> Bool[np.ndarray, " batch"]:
+        """Proved: no point in the threat changes the prediction."""
+        return self.verdicts == CERTIFIED
 
     @property
-    def undecided(self) -> np.ndarray:
-        return self.stage == ""
+    def undecided(self) -> Bool[np.ndarray, " batch"]:
+        """Neither broken nor certified."""
+        return self.verdicts == UNDECIDED
 
     @property
-    def broken(self) -> np.ndarray:
-        return ~(self.misclassified | self.certified | self.undecided)
-
-    @property
-    def verdicts(self) -> np.ndarray:
-        masks = [self.misclassified, self.broken, self.certified]
-        return np.select(masks, ["misclassified", "broken", "certified"], "undecided")
+    def broken(self) -> Bool[np.ndarray, " batch"]:
+        """An attack succeeded, and `x_adv` holds the example."""
+        return self.verdicts == BROKEN
 
     @property
     def bracket(self) -> tuple[float, float]:
@@ -70,7 +77,9 @@ class Audit:
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
         signs = []
-        if (count := (self.stage == BLACK_BOX).sum()) > max(_LUCKY_SHARE * len(self.y), 1):
+        if (count := (self.stage == _GRADIENT_FREE_STAGE).sum()) > max(
+            _LUCKY_SHARE * len(self.y), 1
+        ):
             signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
         if count := (self.zero_gradient & ~self.certified).sum():
             signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")
@@ -78,30 +87,24 @@ class Audit:
 
     def summary(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
-        verdicts = Counter(self.verdicts.tolist())
         return {
             "examples": len(self.y),
             "clean_accuracy": float((~self.misclassified).mean()),
             "certified_accuracy": self.bracket[0],
             "unbroken_accuracy": self.bracket[1],
             "population_bracket_95": list(self.population_bracket()),
-            **{
-                name: verdicts[name]
-                for name in ("misclassified", "broken", "certified", "undecided")
-            },
+            **{name: int((self.verdicts == name).sum()) for name in VERDICTS},
             "decided_by": dict(Counter(self.stage[~self.undecided].tolist()).most_common()),
             "masking_signs": self.masking_signs,
             "notes": list(self.notes),
         }
 
     def headline(self) -> str:
+        """The bracket as a sentence."""
         norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
         eps = self.threat.aligned(self.x_adv.shape).eps
-        eps = (
-            f"{eps:.4g}"
-            if eps.ndim == 0
-            else f"each {'feature' if eps.ndim > 1 else 'one'}'s own eps"
-        )
+        owner = "feature" if eps.ndim > 1 else "one"
+        eps = f"each {owner}'s own eps" if eps.ndim else f"{eps:.4g}"
         lower, upper = self.bracket
         # Rounded outwards, so that the sentence stays true.
         lower, upper = np.floor(lower * 1e4 + 1e-6) / 1e4, np.ceil(upper * 1e4 - 1e-6) / 1e4
@@ -110,14 +113,12 @@ class Audit:
             f"stay correct under every {norm} perturbation up to {eps}."
         )
 
-    def __repr__(self) -> str:
+    def _lines(self) -> list[str]:
         summary = self.summary()
-        counts = (
-            f"{summary[v]:,} {v}" for v in ("certified", "undecided", "broken", "misclassified")
-        )
+        counts = (f"{summary[verdict]:,} {verdict}" for verdict in VERDICTS)
         stages = (f"{name} {count:,}" for name, count in summary["decided_by"].items())
         lower, upper = summary["population_bracket_95"]
-        lines = [
+        return [
             self.headline(),
             f"Verdicts: {', '.join(counts)}.",
             f"Decided by: {', '.join(stages) or 'nothing'}.",
@@ -125,4 +126,3 @@ class Audit:
             *(f"Sign of masked gradients: {sign}" for sign in self.masking_signs),
             *self.notes,
         ]
-        return "\n".join(lines)

@@ -1,6 +1,5 @@
 """What Model Mimic is compared with: search with no student, and a student with no search."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,28 +7,32 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.attacks import PGD, Problem, Square
-from jaxrobust.batching import choose_batch_size
 from jaxrobust.blackbox.groups import GROUP_SIZE, attack_student, groups, propose
-from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.blackbox.ledger import Ledger, Terms
 from jaxrobust.blackbox.mimic import model_mimic
 from jaxrobust.blackbox.results import QueryResult
 from jaxrobust.blackbox.student import Student
-from jaxrobust.blackbox.teacher import Outputs
-from jaxrobust.threats import Linf, Threat
+from jaxrobust.blackbox.teacher import Outputs, TeacherFunction
+from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
+from jaxrobust.runtime.batching import choose_batch_size
+from jaxrobust.threats import Threat
 from jaxrobust.training import LogitMatching
 
+# With few queries these did best, on dense and on convolutional networks: in L-infinity first
+# windows of this share, and otherwise the schedule for at least this many queries.
+_FIRST_SHARE, _SHORTEST_SCHEDULE = 0.3, 3000
 _TRANSFER_TRAIN_STEPS = 1000
 
 
 def square_attack(
-    teacher: Callable[[np.ndarray], Any],
-    x: Any,
-    y: Any,
+    teacher: TeacherFunction,
+    x: InputsLike,
+    y: LabelsLike,
     threat: Threat,
     max_queries: int = 1000,
     seed: int = 0,
     *,
-    target: Any = None,
+    target: TargetLike | None = None,
     outputs: Outputs = "auto",
     batch_size: int = 256,
     progress: bool | None = None,
@@ -38,22 +41,10 @@ def square_attack(
 
     The arguments are those of `model_mimic`.
     """
-    ledger = Ledger(
-        teacher,
-        x,
-        y,
-        threat,
-        target=target,
-        max_queries=max_queries,
-        seed=seed,
-        outputs=outputs,
-        num_classes=None,
-        batch_size=batch_size,
-    )
-    # With few queries these schedules did best, on dense and on convolutional networks.
-    square = Square(max(max_queries - 1, 3000))
-    if isinstance(threat, Linf):
-        square = Square(max_queries - 1, initial_share=0.3)
+    ledger = Ledger(teacher, x, y, threat, target, Terms(max_queries, seed, outputs, batch_size))
+    smaller_windows = Square(ledger.budget, initial_share=_FIRST_SHARE)
+    slower = Square(max(ledger.budget, _SHORTEST_SCHEDULE))
+    square = threat.variant("Square", linf=smaller_windows, l2=slower, l1=slower)
     size = choose_batch_size(GROUP_SIZE, len(ledger.x))
     with ledger.session("Square", progress):
         ledger.ask_clean()
@@ -65,11 +56,11 @@ def square_attack(
 
 
 def transfer_attack(
-    teacher: Callable[[np.ndarray], Any],
-    x: Any,
-    y: Any,
+    teacher: TeacherFunction,
+    x: InputsLike,
+    y: LabelsLike,
     threat: Threat,
-    holdout: Any,
+    holdout: InputsLike | None,
     seed: int = 0,
     **options: Any,
 ) -> QueryResult:

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust.arrays import example_keys
 from jaxrobust.attacks import PGD, Problem
 from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.core.rows import example_keys, padded
 
 GROUP_SIZE = 128
+"""Targets whose candidates are found together. More would only take more memory."""
 
 
 def groups(ledger: Ledger) -> Iterator[np.ndarray]:
@@ -34,11 +35,11 @@ def propose(
     `rows` has its own key, fresh for the query that it would be.
     """
     repeats = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    padded, counts = np.resize(rows, size), np.resize(ledger.queries[rows] + repeats, size)
-    target = None if ledger.target is None else ledger.target[padded]
-    threat = ledger.threat.take(padded, ledger.x.shape)
-    data = ledger.x[padded], ledger.y[padded], target, threat
-    found = _propose(fn, model, data, ledger.key, padded, counts, ledger.best[padded], arguments)
+    full, counts = padded((rows, ledger.queries[rows] + repeats), size)
+    target = None if ledger.target is None else ledger.target[full]
+    threat = ledger.threat.take(full, ledger.x.shape)
+    data = ledger.x[full], ledger.y[full], target, threat
+    found = _propose(fn, model, data, ledger.key, full, counts, ledger.best[full], arguments)
     return np.asarray(found.block_until_ready())[: len(rows)]
 
 

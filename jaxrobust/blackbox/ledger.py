@@ -1,64 +1,82 @@
 """The only way to the teacher: counts every row, keeps the budget, and judges every answer."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy import special
 
-from jaxrobust import checks
-from jaxrobust.batching import progress_bar
 from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
-from jaxrobust.blackbox.teacher import Outputs, Teacher
-from jaxrobust.errors import InputError, check_count, check_seed, keeping
-from jaxrobust.threats import Linf, Threat
+from jaxrobust.blackbox.teacher import Outputs, Teacher, TeacherFunction
+from jaxrobust.core.checks import check_labels, check_target
+from jaxrobust.errors import InputError, check_count, check_seed
+from jaxrobust.models.predictions import NO_CLASS, meets_goal
+from jaxrobust.runtime.batching import progress_bar
+from jaxrobust.runtime.interruption import keeping
+from jaxrobust.threats import Linf, Threat, check_finite_eps, check_inputs
 
 # Stands in for the logarithm of zero when candidates are compared.
 _LOWEST_LOGIT = -1e4
 
 
+@dataclass(frozen=True)
+class Terms:
+    """How the teacher may be asked."""
+
+    max_queries: int
+    seed: int
+    outputs: Outputs
+    batch_size: int
+    num_classes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_queries", self.max_queries, 2)
+        check_count("batch_size", self.batch_size)
+        check_seed(self.seed)
+
+
+class _Find(NamedTuple):
+    """A candidate that fooled the teacher."""
+
+    x: np.ndarray
+    transferred: bool
+
+
 class Ledger:
+    """All that a query attack knows of its targets. `model_mimic` describes the arguments."""
+
     def __init__(
-        self,
-        teacher: Callable[[np.ndarray], Any],
-        x: Any,
-        y: Any,
-        threat: Threat,
-        *,
-        target: Any,
-        max_queries: int,
-        seed: int,
-        outputs: Outputs,
-        num_classes: int | None,
-        batch_size: int,
+        self, teacher: TeacherFunction, x: Any, y: Any, threat: Threat, target: Any, terms: Terms
     ) -> None:
-        self.x = checks.check_inputs(x, threat)
-        checks.check_finite_eps(threat, "a query attack")
-        check_count("max_queries", max_queries, 2)
-        check_count("batch_size", batch_size)
-        check_seed(seed)
-        count = len(self.x)
-        self.y = checks.check_labels(y, count, num_classes)
-        self.target = checks.check_target(target, count, num_classes)
+        self.x, self.threat, self.terms = check_inputs(x, threat), threat, terms
+        check_finite_eps(threat, "a query attack")
+        count, self.key = len(self.x), jax.random.key(terms.seed)
+        self.y = check_labels(y, count, terms.num_classes)
+        self.target = check_target(target, count, terms.num_classes)
         self.goal = self.y if self.target is None else self.target
         least_classes = int(max(self.y.max(initial=0), self.goal.max(initial=0))) + 1
-        self.teacher = Teacher(teacher, outputs, num_classes, least_classes)
-        self.threat, self.max_queries, self.batch_size = threat, max_queries, batch_size
-        self.key = jax.random.key(seed)
+        self.teacher = Teacher(teacher, terms.outputs, terms.num_classes, least_classes)
 
         self.queries, self.holdout_queries = np.zeros(count, np.int32), 0
-        self.attacked, self.success, self.transferred = np.zeros((3, count), bool)
-        self.best, self.gain = self.x.copy(), np.full(count, -np.inf)
-        self.found: list[list[tuple[np.ndarray, bool]]] = [[] for _ in range(count)]
+        self.attacked, self.success = np.zeros((2, count), bool)
+        self.best, self.best_gain = self.x.copy(), np.full(count, -np.inf)
+        self.found: list[list[_Find]] = [[] for _ in range(count)]
         self.students: list[Any] = []
         self.diagnostics: list[Diagnostics] = []
+
+    @property
+    def budget(self) -> int:
+        """The queries that each target has after its clean input."""
+        return self.terms.max_queries - 1
 
     @contextlib.contextmanager
     def session(self, label: str, progress: bool | None) -> Iterator[None]:
         """Show progress, and attach the results so far to whatever stops the run."""
-        with progress_bar(len(self.x) * self.max_queries, label, progress, "query") as self.bar:
+        total = len(self.x) * self.terms.max_queries
+        with progress_bar(total, label, progress, "query") as self.bar:
             try:
                 with keeping(lambda: (self.result(complete=False), None)):
                     yield
@@ -73,7 +91,7 @@ class Ledger:
         # Hold-out inputs belong to no target, so may lie anywhere that some target may.
         lower, upper = self.threat.aligned(self.x.shape).bounds
         box = lower.min(axis=0) if lower.ndim else lower, upper.max(axis=0) if upper.ndim else upper
-        holdout = checks.check_inputs(holdout, Linf(0, box), "holdout")
+        holdout = check_inputs(holdout, Linf(0, box), "holdout")
         if holdout.shape[1:] != self.x.shape[1:]:
             raise InputError(
                 f"holdout has examples of {holdout.shape[1:]}, x of {self.x.shape[1:]}"
@@ -82,7 +100,7 @@ class Ledger:
 
     def open_rows(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that are not fooled yet and have queries left."""
-        return rows[~self.success[rows] & (self.queries[rows] < self.max_queries)]
+        return rows[~self.success[rows] & (self.queries[rows] < self.terms.max_queries)]
 
     def ask_holdout(self, inputs: np.ndarray) -> np.ndarray:
         logits = []
@@ -94,51 +112,68 @@ class Ledger:
     def ask_clean(self) -> np.ndarray:
         logits = self.ask(np.arange(len(self.x)), self.x)
         # A search starts from its own first point, even if that is worse than the clean input.
-        self.gain[:] = -np.inf
+        self.best_gain[:] = -np.inf
         return logits
 
     def ask(self, rows: np.ndarray, candidates: np.ndarray, expected: Any = None) -> np.ndarray:
         """Send one feasible candidate per entry of `rows`, and return the teacher's logits.
 
-        `expected` is the student's class for each, or -1 where it is wrong on the clean input.
+        `expected` is the student's class for each, or `NO_CLASS` if it errs on the clean input.
         """
-        if (self.queries + np.bincount(rows, minlength=len(self.x)) > self.max_queries).any():
+        if (self.queries + np.bincount(rows, minlength=len(self.x)) > self.terms.max_queries).any():
             raise AssertionError("a search tried to pass max_queries")
-        expected = np.full(len(rows), -1) if expected is None else expected
-        answers = []
-        for part in self._parts(len(rows)):
-            clean = self.queries[rows[part]] == 0
-            np.add.at(self.queries, rows[part], 1)
-            self.bar.update(len(clean))
-            logits, predicted = self.teacher(candidates[part])
-            gains = self._gains(rows[part], logits)
-            for i in np.flatnonzero(~np.isnan(logits).any(axis=1)):
-                row, transferred = rows[part][i], predicted[i] == expected[part][i]
-                self._record(row, candidates[part][i], predicted[i], gains[i], transferred)
-                self.attacked[row] |= clean[i] and not self.success[row]
-            answers.append(_refuse_nan(logits))
-        return np.concatenate(answers) if answers else np.zeros((0, 0), np.float32)
+        expected = np.full(len(rows), NO_CLASS) if expected is None else expected
+        logits = [
+            self._ask_once(rows[p], candidates[p], expected[p]) for p in self._parts(len(rows))
+        ]
+        return np.concatenate(logits) if logits else np.zeros((0, 0), np.float32)
+
+    def has_transferred(self, row: int) -> bool:
+        return any(find.transferred for find in self.found[row])
 
     def result(self, *, complete: bool = True) -> QueryResult:
         distance = np.where(self.success, self.threat.norm(self.best - self.x), np.float32(np.inf))
         shape = (-1, *self.x.shape[1:])
+        flags = [np.array([find.transferred for find in row], bool) for row in self.found]
         return QueryResult(
-            self.best,
-            self.success,
-            distance,
-            self.queries,
-            self.attacked,
-            self.transferred,
-            self.holdout_queries,
-            [np.array([x for x, _ in found], np.float32).reshape(shape) for found in self.found],
-            [np.array([flag for _, flag in found], bool) for found in self.found],
-            self.students,
-            self.diagnostics,
-            complete,
+            x_adv=self.best,
+            success=self.success,
+            distance=distance,
+            queries=self.queries,
+            attacked=self.attacked,
+            transferred=np.array([row.any() for row in flags], bool),
+            holdout_queries=self.holdout_queries,
+            examples=[
+                np.array([find.x for find in row], "f4").reshape(shape) for row in self.found
+            ],
+            examples_transferred=flags,
+            students=self.students,
+            diagnostics=self.diagnostics,
+            complete=complete,
         )
 
+    def _ask_once(self, rows: np.ndarray, x: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """Charge before the call, and keep each usable answer even if another is not."""
+        is_clean = self.queries[rows] == 0
+        np.add.at(self.queries, rows, 1)
+        self.bar.update(len(rows))
+        logits, predicted = self.teacher(x)
+        fooled = meets_goal(
+            predicted, self.y[rows], None if self.target is None else self.goal[rows]
+        )
+        gains = self._gains(rows, logits)
+        for i in np.flatnonzero(~np.isnan(logits).any(axis=1)):
+            row = rows[i]
+            if not self.success[row] and (fooled[i] or gains[i] > self.best_gain[row]):
+                self.best[row], self.best_gain[row], self.success[row] = x[i], gains[i], fooled[i]
+            if fooled[i]:
+                self.found[row].append(_Find(x[i].copy(), predicted[i] == expected[i]))
+            self.attacked[row] |= is_clean[i] and not self.success[row]
+        return _refuse_nan(logits)
+
     def _parts(self, count: int) -> list[slice]:
-        return [slice(i, i + self.batch_size) for i in range(0, count, self.batch_size)]
+        size = self.terms.batch_size
+        return [slice(i, i + size) for i in range(0, count, size)]
 
     def _gains(self, rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The margin over the label, or the log-odds of the target."""
@@ -148,14 +183,6 @@ class Ledger:
         if self.target is None:
             return others.max(axis=1) - logits[is_goal]
         return logits[is_goal] - special.logsumexp(others, axis=1)
-
-    def _record(self, row: int, x: np.ndarray, predicted: int, gain: float, agreed: bool) -> None:
-        fooled = (predicted == self.goal[row]) == (self.target is not None)
-        if not self.success[row] and (fooled or gain > self.gain[row]):
-            self.best[row], self.gain[row], self.success[row] = x, gain, fooled
-        if fooled:
-            self.found[row].append((x.copy(), agreed))
-            self.transferred[row] |= agreed
 
 
 def _refuse_nan(logits: np.ndarray) -> np.ndarray:

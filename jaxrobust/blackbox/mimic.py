@@ -1,18 +1,18 @@
 """Model Mimic: attack a student that is distilled from the teacher's answers."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+from flax import nnx
 
-from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.blackbox.ledger import Ledger, Terms
 from jaxrobust.blackbox.results import QueryResult
 from jaxrobust.blackbox.shared import Shared
 from jaxrobust.blackbox.student import check_student
-from jaxrobust.blackbox.teacher import Outputs
-from jaxrobust.checks import check_inputs
+from jaxrobust.blackbox.teacher import Outputs, TeacherFunction
+from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError
-from jaxrobust.threats import Threat
+from jaxrobust.threats import Threat, check_inputs
 
 
 class Method(Protocol):
@@ -21,16 +21,16 @@ class Method(Protocol):
 
 
 def model_mimic(
-    teacher: Callable[[np.ndarray], Any],
-    x: Any,
-    y: Any,
+    teacher: TeacherFunction,
+    x: InputsLike,
+    y: LabelsLike,
     threat: Threat,
-    holdout: Any = None,
+    holdout: InputsLike | None = None,
     max_queries: int = 100,
     seed: int = 0,
     *,
-    target: Any = None,
-    student: Any = None,
+    target: TargetLike | None = None,
+    student: nnx.Module | None = None,
     method: Method | None = None,
     outputs: Outputs = "auto",
     num_classes: int | None = None,
@@ -39,35 +39,45 @@ def model_mimic(
 ) -> QueryResult:
     """Attack a model that can only be queried.
 
+    Each round distils a student from the teacher's answers, attacks the student, and asks the
+    teacher about the result (Lukyanov et al., arXiv:2410.15889).
+
     Args:
         teacher: From a float32 NumPy batch to logits, probabilities or labels. Never traced.
+        x: The inputs to attack.
+        y: Their labels.
+        threat: Where an attacker may move each input, such as `Linf(0.1)`.
         holdout: Unlabelled inputs, each sent once, to give the student a start.
         max_queries: The most rows sent for each target, its clean input included.
-        target: One class, or one per example; untargeted without it.
+        seed: For the student and the search.
+        target: The class to aim for, or one for each example. Without it any wrong class will do.
         student: Any NNX module, which is copied; by default a dense network.
         method: `blackbox.Shared()` by default, or `blackbox.Published()`.
         outputs: What the teacher returns, where that cannot be told from its first answer.
         num_classes: For a teacher of labels; by default the student's, or the classes seen first.
         batch_size: The most rows in one call to the teacher.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        What fooled the teacher, and the queries that it cost.
 
     Raises:
-        TeacherError, Interrupted: With the results so far in `.partial`.
+        TeacherError: If the teacher fails, with the results so far in `.partial`.
+        Interrupted: On Ctrl-C, likewise.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> teacher = lambda batch: batch * 2  # The class is that of the larger feature.
+        >>> x, y = [[0.55, 0.5], [0.9, 0.1]], [0, 0]
+        >>> jrb.model_mimic(teacher, x, y, jrb.Linf(0.1), max_queries=10).success
+        array([ True, False])
     """
     method = Shared() if method is None else method
     if not hasattr(method, "run") or isinstance(method, type):
         raise InputError(f"expected a method such as blackbox.Published(), got {method!r}")
-    ledger = Ledger(
-        teacher,
-        x,
-        y,
-        threat,
-        target=target,
-        max_queries=max_queries,
-        seed=seed,
-        outputs=outputs,
-        num_classes=check_student(student, check_inputs(x, threat)) or num_classes,
-        batch_size=batch_size,
-    )
+    classes = check_student(student, check_inputs(x, threat)) or num_classes
+    terms = Terms(max_queries, seed, outputs, batch_size, classes)
+    ledger = Ledger(teacher, x, y, threat, target, terms)
     holdout = ledger.check_holdout(holdout)
     with ledger.session("Model Mimic", progress):
         clean = ledger.ask_clean()

@@ -16,8 +16,9 @@ from jaxrobust.training import Distillation, Objective
 
 @dataclass(frozen=True)
 class Published:
-    """Each round trains a new student on the target's data, and queries its adversarial examples.
+    """The method as published, by Lukyanov et al. (arXiv:2410.15889).
 
+    Each round trains a new student on the target's data, and queries its adversarial examples.
     A target costs 1 + rounds * candidates queries, or `max_queries` if that is less.
 
     Args:
@@ -44,22 +45,20 @@ class Published:
             raise InputError("the attack needs a random start, or all candidates are the same")
 
     def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
-        budget = ledger.max_queries - 1
-        budget = budget if self.rounds is None else min(budget, self.rounds * self.candidates)
+        budget = min(ledger.budget, (self.rounds or ledger.budget) * self.candidates)
         finite = not isinstance(self.objective, Distillation)
-        for row in np.flatnonzero(ledger.attacked):
+        for row in np.flatnonzero(ledger.attacked).tolist():
             student = Student(net, holdout, (ledger.x[[row]], clean[[row]]), budget, seed)
             for spent in range(0, budget, self.candidates):
                 student.restart()
                 key = jax.random.fold_in(ledger.key, len(ledger.x) + spent)
                 student.fit(self.objective, self.train_steps, key, finite=finite)
                 rows = np.full(min(self.candidates, budget - spent), row)
-                x = propose(
-                    attack_student, ledger, rows, self.candidates, student.model, self.attack
-                )
+                size = self.candidates
+                x = propose(attack_student, ledger, rows, size, student.model, self.attack)
                 logits = ledger.ask(rows, x, student.expected(ledger, rows, x))
                 ledger.diagnostics.append(student.diagnose(ledger, clean, rows, x, logits))
                 ledger.students.append(student.state.net)
                 student.add(x, logits)
-                if self.stop_early and ledger.transferred[row]:
+                if self.stop_early and ledger.has_transferred(row):
                     break

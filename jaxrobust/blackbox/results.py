@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from flax import nnx
+from jaxtyping import Bool, Float
 
 from jaxrobust.attacks import AttackResult
+from jaxrobust.core.display import share
 from jaxrobust.errors import JaxRobustError
 
 
@@ -26,21 +29,21 @@ class Diagnostics:
     """A lower estimate of the Lipschitz constant of student minus teacher, from the candidates."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class QueryResult(AttackResult):
     """Every success is the teacher's own answer. `queries` counts the clean input too."""
 
-    attacked: np.ndarray
+    attacked: Bool[np.ndarray, " batch"]
     """The teacher was asked, and its answer on the clean input left something to attack."""
-    transferred: np.ndarray
+    transferred: Bool[np.ndarray, " batch"]
     """Student and teacher, both right on the clean input, agreed on the same adversarial class."""
     holdout_queries: int
     """Rows sent once for all targets, which `queries` leaves out."""
-    examples: list[np.ndarray]
+    examples: list[Float[np.ndarray, " _found *features"]]
     """For each target, every candidate that fooled the teacher."""
-    examples_transferred: list[np.ndarray]
+    examples_transferred: list[Bool[np.ndarray, " _found"]]
     """For each of those, whether it transferred."""
-    students: list[Any]
+    students: list[nnx.Module]
     """NNX modules: the shared student, or for `Published` one for each entry of `diagnostics`."""
     diagnostics: list[Diagnostics]
     complete: bool
@@ -48,20 +51,22 @@ class QueryResult(AttackResult):
 
     @property
     def robust_accuracy(self) -> float:
+        """The share that survived; NaN if the run was cut short."""
         return super().robust_accuracy if self.complete else math.nan
 
     @property
     def total_queries(self) -> int:
+        """Every row that was sent."""
         return int(self.queries.sum()) + self.holdout_queries
 
     @property
     def fooled_rate(self) -> float:
-        """Of the attacked targets."""
+        """The share of the attacked targets on which the teacher was fooled."""
         return _summarise(np.mean, self.success[self.attacked])
 
     @property
     def transferred_rate(self) -> float:
-        """Of the attacked targets."""
+        """The share of the attacked targets that `transferred`."""
         return _summarise(np.mean, self.transferred[self.attacked])
 
     @property
@@ -74,6 +79,13 @@ class QueryResult(AttackResult):
         """Over the attacked targets that were fooled."""
         return _summarise(np.median, self.queries[self.attacked & self.success])
 
+    def _lines(self) -> list[str]:
+        return [
+            f"The teacher was fooled on {share(self.success[self.attacked])} attacked targets.",
+            f"Queries: {self.total_queries:,} in all; median to fool, {self.median_queries:g}.",
+            "A stronger attack may fool it on more." if self.complete else "The run was cut short.",
+        ]
+
 
 class TeacherError(JaxRobustError):
     """The teacher raised or gave an unusable answer. `partial` holds what was already paid for."""
@@ -81,5 +93,5 @@ class TeacherError(JaxRobustError):
     partial: QueryResult
 
 
-def _summarise(statistic: Any, values: np.ndarray) -> float:
+def _summarise(statistic: Any, values: Any) -> float:
     return float(statistic(values)) if len(values) else math.nan

@@ -9,20 +9,24 @@ import numpy as np
 from jax import Array
 
 from jaxrobust import losses
-from jaxrobust.arrays import flat_rows, fold_keys
 from jaxrobust.attacks import PGD, Problem, Square
 from jaxrobust.attacks.base import value_and_gradient
-from jaxrobust.batching import choose_batch_size
 from jaxrobust.blackbox.groups import GROUP_SIZE, attack_student, groups, propose
 from jaxrobust.blackbox.ledger import Ledger
 from jaxrobust.blackbox.student import Student
+from jaxrobust.core.rows import flat_rows, fold_keys
 from jaxrobust.errors import check_count
+from jaxrobust.runtime.batching import choose_batch_size
 from jaxrobust.threats import L2
 from jaxrobust.training import LogitMatching, Objective
 
-_EXPLORE_EVERY = 8
-_NOISE = 2.0
-_CHANGES_SCREENED = 8
+# A round has at least this many queries, or one for this many spent, so that training stays cheap.
+_SHORTEST_ROUND, _SPENT_PER_QUERY = 4, 8
+# One query in this many is noisy, with noise this many times as long as the student's gradient.
+_EXPLORE_EVERY, _NOISE = 8, 2.0
+# The student picks among this many local changes. One under this share of eps is no change at all.
+_CHANGES_SCREENED, _LEAST_CHANGE = 8, 1e-3
+# The windows of those changes shrink as in a search of this many queries.
 _SQUARE = Square(2000)
 
 
@@ -47,9 +51,7 @@ class Shared:
         check_count("train_steps", self.train_steps)
 
     def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
-        student = Student(
-            net, holdout, (ledger.x, clean), len(ledger.x) * (ledger.max_queries - 1), seed
-        )
+        student = Student(net, holdout, (ledger.x, clean), len(ledger.x) * ledger.budget, seed)
         size = choose_batch_size(GROUP_SIZE, len(ledger.x))
         for group in groups(ledger):
             while len(ledger.open_rows(group)):
@@ -62,7 +64,7 @@ class Shared:
 
     def _round(self, ledger: Ledger, student: Student, group: np.ndarray, size: int) -> list[Any]:
         asked = []
-        for turn in range(max(4, ledger.queries[group].max() // 8)):
+        for turn in range(max(_SHORTEST_ROUND, ledger.queries[group].max() // _SPENT_PER_QUERY)):
             rows = ledger.open_rows(group)
             if not len(rows):
                 break
@@ -87,15 +89,14 @@ def _explore(problem: Problem, best: Array, attack: PGD) -> Array:
 
 def _search_locally(problem: Problem, best: Array, spent: Array) -> Array:
     """Of several of Square's changes to the best point so far, the one the student favours."""
-    threat, gradient = (
-        problem.threat,
-        value_and_gradient(problem.objective(losses.log_odds), best)[2],
-    )
+    threat = problem.threat
+    _, _, gradient = value_and_gradient(problem.objective(losses.log_odds), best)
 
     def change(index: Array) -> tuple[Array, Array]:
         moved = _SQUARE.propose(threat, problem.x, best, fold_keys(problem.keys, index), spent)
         gain = flat_rows((moved - best) * gradient).sum(axis=1)
-        return moved, jnp.where(threat.norm(moved - best) > 1e-3 * threat.eps, gain, -jnp.inf)
+        is_new = threat.norm(moved - best) > _LEAST_CHANGE * threat.eps
+        return moved, jnp.where(is_new, gain, -jnp.inf)
 
     moved, gains = jax.lax.map(change, jnp.arange(_CHANGES_SCREENED))
     return moved[gains.argmax(axis=0), jnp.arange(len(best))]

@@ -1,5 +1,7 @@
 """A student and its data. All shapes are fixed at the start, so rounds never recompile."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,18 +12,26 @@ from flax import nnx
 from jax import Array, lax
 from scipy import special
 
-from jaxrobust import checks
 from jaxrobust.blackbox.ledger import Ledger
 from jaxrobust.blackbox.results import Diagnostics
+from jaxrobust.core.rows import padded, round_up
 from jaxrobust.errors import InputError
-from jaxrobust.model import Model, as_model
+from jaxrobust.models import as_model
+from jaxrobust.models.model import jitted_logits
+from jaxrobust.models.predictions import NO_CLASS
 from jaxrobust.nets import FC
+from jaxrobust.runtime.checks import check_model
 from jaxrobust.training import Objective, Recipe, TrainState, train_step
 
 Answered = tuple[np.ndarray, np.ndarray]  # inputs, and the teacher's logits
 
-_BATCH = 64
+_BATCH, _PREDICTED_AT_ONCE, _HIDDEN = 64, 256, (256, 128)
+# Past this much data, new answers replace the oldest.
 _MOST_BYTES = 2**29
+# Inputs are divided by this many standard deviations, which puts most of them between -1 and 1.
+_DEVIATIONS = 3
+# A probability of zero has no logit, so it is put this far below the least that its row shows.
+_BELOW_THE_LEAST = 3
 _OPTIMIZER = optax.inject_hyperparams(optax.adam)(0.0)
 _LEARNING_RATE = 1e-3
 
@@ -33,20 +43,18 @@ class DefaultStudent(nnx.Module):
         # The features of a table have their own units; pixels share one.
         spread = x.std(axis=0) if x.ndim == 2 else x.std()
         self.mean = nnx.Variable(jnp.asarray(x.mean(axis=0)))
-        self.spread = nnx.Variable(
-            jnp.asarray(3 * np.where(spread > 0, spread, 1 / 3), jnp.float32)
-        )
+        self.spread = nnx.Variable(jnp.float32(np.where(spread > 0, _DEVIATIONS * spread, 1)))
         self.scale = nnx.Variable(jnp.float32(finite_logits(logits).std(axis=1).mean() or 1))
-        self.body = FC(x.shape[1:], logits.shape[1], hidden=(256, 128), rngs=rngs)
+        self.body = FC(x.shape[1:], logits.shape[1], hidden=_HIDDEN, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.body((x - self.mean[...]) / self.spread[...]) * self.scale[...]
 
 
 def finite_logits(logits: np.ndarray) -> np.ndarray:
-    """Put a probability of zero a little below the least that its row shows."""
     shown = np.isfinite(logits)
-    return np.where(shown, logits, np.where(shown, logits, 0).min(axis=1, keepdims=True) - 3)
+    least = np.where(shown, logits, 0).min(axis=1, keepdims=True)
+    return np.where(shown, logits, least - _BELOW_THE_LEAST)
 
 
 def check_student(net: Any, x: np.ndarray) -> int | None:
@@ -55,7 +63,7 @@ def check_student(net: Any, x: np.ndarray) -> int | None:
         return None
     if not isinstance(net, nnx.Module):
         raise InputError(f"the student must be a Flax NNX module, got {type(net).__name__}")
-    return checks.check_model(as_model(net), x)
+    return check_model(as_model(net), x)
 
 
 class Student:
@@ -95,14 +103,12 @@ class Student:
         self.model = jax.block_until_ready(as_model(self.state.net))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        """Logits, in batches of one size however few the rows."""
-        batches = np.resize(x, (max(-(-len(x) // 256), 1), 256, *x.shape[1:]))
-        return np.concatenate([_logits(self.model, batch) for batch in batches])[: len(x)]
+        return _in_fixed_batches(partial(jitted_logits, self.model), x)
 
     def expected(self, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """Its class for each candidate, or -1 where it is wrong on the clean input."""
+        """Its class for each candidate, or `NO_CLASS` where it is wrong on the clean input."""
         clean, attacked = np.split(self.predict(np.concatenate([ledger.x[rows], candidates])), 2)
-        return np.where(clean.argmax(axis=1) == ledger.y[rows], attacked.argmax(axis=1), -1)
+        return np.where(clean.argmax(axis=1) == ledger.y[rows], attacked.argmax(axis=1), NO_CLASS)
 
     def diagnose(
         self, ledger: Ledger, clean: np.ndarray, rows: np.ndarray, x: np.ndarray, logits: np.ndarray
@@ -115,9 +121,7 @@ class Student:
         on_data = compare(self.x[: self.size], self.logits[: self.size])
         on_new = compare(x, logits)
         change = np.subtract(*on_new) - np.subtract(*compare(ledger.x[rows], clean[rows]))
-        moved = np.linalg.norm(
-            (x - ledger.x[rows]).reshape(len(x), -1), ledger.threat.order, axis=1
-        )
+        moved = _in_fixed_batches(partial(_norm, ledger.threat.with_eps(1)), x - ledger.x[rows])
         slopes = np.abs(change[moved > 0]).max(axis=1) / moved[moved > 0]
         return Diagnostics(
             targets=tuple(np.unique(rows).tolist()),
@@ -128,7 +132,15 @@ class Student:
         )
 
 
-_logits = jax.jit(Model.__call__)
+_norm = jax.jit(lambda threat, delta: threat.norm(delta))
+
+
+def _in_fixed_batches(fn: Callable[[Any], Array], x: np.ndarray) -> np.ndarray:
+    """On this process alone, since each makes its own queries."""
+    batches = padded(x, round_up(len(x), _PREDICTED_AT_ONCE)).reshape(
+        -1, _PREDICTED_AT_ONCE, *x.shape[1:]
+    )
+    return np.concatenate([fn(batch) for batch in batches])[: len(x)]
 
 
 @jax.jit

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxrobust.blackbox.results import TeacherError
 from jaxrobust.errors import InputError, check_choice, check_count
 
 Outputs = Literal["auto", "logits", "probabilities", "labels"]
+TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any]
+"""From a float32 NumPy batch to logits, probabilities or labels."""
 
 
 class Answers(NamedTuple):
@@ -21,7 +24,7 @@ class Teacher:
     """Calls `fn` with NumPy arrays only, and holds it to the form of its first answer."""
 
     def __init__(
-        self, fn: Callable[[np.ndarray], Any], outputs: Outputs, classes: int | None, least: int
+        self, fn: TeacherFunction, outputs: Outputs, classes: int | None, least: int
     ) -> None:
         if not callable(fn):
             raise InputError("the teacher must be a function, such as classifier.predict_proba")

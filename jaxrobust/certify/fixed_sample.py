@@ -1,54 +1,62 @@
 """Bound the chance that a random transformation changes a prediction, from a fixed sample."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Integer
 
-from jaxrobust.batching import progress_bar
 from jaxrobust.certify import cc_cert, statistics
-from jaxrobust.certify.sampling import (
-    NO_CLASS,
-    ProbabilisticCertificate,
-    Sampler,
-    input_alpha,
-    top_class,
-)
-from jaxrobust.errors import InputError, check_count, keeping
+from jaxrobust.certify.sampling import ProbabilisticCertificate, Sampler, Shares, input_alpha
+from jaxrobust.core.display import median
+from jaxrobust.core.shapes import InputsLike, LabelsLike, Numbers
+from jaxrobust.errors import InputError, check_count
+from jaxrobust.models import ModelLike
+from jaxrobust.models.predictions import NO_CLASS, top_class
+from jaxrobust.runtime.batching import progress_bar
+from jaxrobust.runtime.interruption import keeping
+from jaxrobust.transforms.distributions import TransformLike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RiskCertificate(ProbabilisticCertificate):
+    """For each input, a bound on its risk: the chance that one draw changes its prediction."""
+
     samples: int
-    failures: np.ndarray
+    """Drawn for each input."""
+    failures: Integer[np.ndarray, " batch"]
     """Samples whose prediction changed, tied or was not finite."""
-    risk_bound: np.ndarray
+    risk_bound: Float[np.ndarray, " batch"]
     """Clopper-Pearson's upper bound on the chance of a failure. This is the guarantee."""
-    cc_cert_estimate: np.ndarray
+    cc_cert_estimate: Float[np.ndarray, " batch"]
     """CC-Cert's b. It has no stated confidence, and no verdict rests on it."""
 
     @property
     def promise(self) -> str:
+        """What the certificate claims, in words."""
         return self._with_confidence(
             f"under {self.distribution}, the chance that the prediction changes is at most its "
             "risk bound. This says nothing of the worst case."
         )
 
-    def certified(self, risk: Any) -> np.ndarray:
+    def certified(self, risk: Numbers) -> Bool[np.ndarray, "*risks batch"]:
         """Whether each input's risk is below `risk`; a row of verdicts for each of several."""
         statistics.check_probability("risk", risk)
-        _require_samples(self.samples, float(np.min(risk)), self.input_alpha)
+        _require_samples(self.samples, float(np.asarray(risk).min()), self.input_alpha)
         return self.risk_bound < np.asarray(risk)[..., None]
 
-    def certified_accuracy(self, y: Any, risk: Any) -> Any:
+    def certified_accuracy(self, y: LabelsLike, risk: Numbers) -> Shares:
         """The share of inputs that are correct and certified, for one risk or for each of many."""
         return self._share(y, self.certified(risk))
 
+    def _lines(self) -> list[str]:
+        count, bound = len(self.risk_bound), median(self.risk_bound)
+        return [f"The median risk bound of {count:,} inputs is {bound}.", self.promise]
+
 
 def monte_carlo(
-    model: Any,
-    x: Any,
-    transform: Any,
+    model: ModelLike,
+    x: InputsLike,
+    transform: TransformLike,
     samples: int = 6000,
     alpha: float = 1e-3,
     seed: int = 0,
@@ -58,19 +66,40 @@ def monte_carlo(
     n: int | None = None,
     k: int = 10,
     delta: float = 0.9,
-    t_grid: Any = cc_cert.T_GRID,
+    t_grid: Numbers = cc_cert.T_GRID,
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> RiskCertificate:
-    """Transform each input `samples` times, and bound how often its prediction changes.
+    """Bound how often a random transformation changes each input's prediction.
+
+    With s changes in N samples, the bound is Clopper and Pearson's: the risk p at which
+    `P(Binomial(N, p) <= s) = alpha`. CC-Cert's estimate (Pautov et al., AAAI 2022) comes beside it.
 
     Args:
-        transform: `transform(key, one_input)`, built in or your own.
+        model: A classifier, or what `as_model` or `load_model` returned.
+        x: The inputs.
+        transform: `transform(key, one_input)`, from `jaxrobust.transforms` or your own.
+        samples: Draws for each input.
         alpha: The chance that an input's bound is too low.
+        seed: Each sample's draw comes from this, its input's row and its own number.
         risk: The level you mean to certify, so that too few samples are refused before the work.
         simultaneous: Make alpha the chance that any input's bound is too low.
-        n, k: CC-Cert reads the first n * k samples as k batches. n is 100, or as many as fit.
-        delta, t_grid: CC-Cert's safety factor and Chernoff parameters.
+        n: CC-Cert reads the first n * k samples. By default n is 100, or as many as fit.
+        k: It takes them as this many batches.
+        delta: CC-Cert's safety factor.
+        t_grid: CC-Cert's Chernoff parameters.
+        batch_size: Inputs at once. By default it follows the model's widest layer.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        Each input's prediction, failures and risk bound.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> light = jrb.transforms.Brightness(0.1)
+        >>> jrb.certify.monte_carlo(model, [[0.55], [0.9]], light).certified(0.01)
+        array([False,  True])
     """
     check_count("samples", samples)
     check_count("k", k)
@@ -88,12 +117,13 @@ def monte_carlo(
     if risk is not None:
         _require_samples(samples, risk, own_alpha)
 
-    prediction, clean = top_class(sampler.clean), cc_cert.probabilities_of(sampler.clean)
-    failures, estimates, deviations = np.zeros(count, np.int64), np.ones(count), np.empty(n * k)
-    finished, terms = (
-        np.zeros(count, bool),
-        (prediction, str(sampler.transform), alpha, simultaneous),
+    prediction, clean = (
+        top_class(sampler.clean, strict=True),
+        cc_cert.probabilities_of(sampler.clean),
     )
+    failures, estimates, deviations = np.zeros(count, np.int64), np.ones(count), np.empty(n * k)
+    finished = np.zeros(count, bool)
+    terms = prediction, str(sampler.transform), alpha, simultaneous
 
     def certificate() -> RiskCertificate:
         failed = np.where(finished & (prediction != NO_CLASS), failures, samples)
@@ -103,7 +133,7 @@ def monte_carlo(
     bar = progress_bar(count * samples, "certify", progress, "sample")
     with keeping(lambda: (certificate(), finished)), bar:
         for row, first, logits in sampler.sweep(samples):
-            failures[row] += np.count_nonzero(top_class(logits) != prediction[row])
+            failures[row] += np.count_nonzero(top_class(logits, strict=True) != prediction[row])
             if first < n * k:
                 changed = cc_cert.probabilities_of(logits[: n * k - first])
                 deviations[first : first + len(changed)] = cc_cert.deviation(clean[row], changed)

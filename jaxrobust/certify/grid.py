@@ -6,18 +6,29 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust import checks, devices
-from jaxrobust.attacks.base import exact_logits
-from jaxrobust.batching import batch_size_for, map_batches
-from jaxrobust.certify.sampling import top_class
+from jaxrobust.core.checks import check_batch, check_labels
+from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import check_count
-from jaxrobust.evaluate import placed_model, predict
-from jaxrobust.model import Model
+from jaxrobust.models import Model, ModelLike
+from jaxrobust.models.model import exact_logits
+from jaxrobust.models.predictions import top_class
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.batching import batch_size_for, map_batches
+from jaxrobust.runtime.checks import check_model
+from jaxrobust.runtime.evaluate import predict
+from jaxrobust.runtime.tasks import placed_model
 from jaxrobust.transforms import Transform, checked_transform
+from jaxrobust.transforms.distributions import TransformLike
 
 
 def empirical_robust_accuracy(
-    model: Any, x: Any, y: Any, transform: Any, points: int = 21, *, batch_size: int | None = None
+    model: ModelLike,
+    x: InputsLike,
+    y: LabelsLike,
+    transform: TransformLike,
+    points: int = 21,
+    *,
+    batch_size: int | None = None,
 ) -> float:
     """The share of inputs that are correct as they are and at every point of the grid.
 
@@ -25,16 +36,16 @@ def empirical_robust_accuracy(
     upper bound on accuracy in the worst case.
     """
     check_count("points", points, 2)
-    model, x = placed_model(model), checks.check_inputs(x)
+    model, x = placed_model(model), check_batch(x)
     transform = checked_transform(transform, x)
-    grid, y = transform.grid(points), checks.check_labels(y, len(x), checks.check_model(model, x))
+    grid, y = transform.grid(points), check_labels(y, len(x), check_model(model, x))
     size = batch_size_for(model, x, len(jax.tree.leaves(grid)[0]), batch_size)
 
     def survives(one: np.ndarray, label: int) -> bool:
         logits = map_batches(lambda p: _logits((model, transform, one), p), grid, size, "", False)
-        return bool((top_class(logits) == label).all())
+        return bool((top_class(logits, strict=True) == label).all())
 
-    correct = np.flatnonzero(top_class(predict(model, x, batch_size=batch_size)) == y)
+    correct = np.flatnonzero(top_class(predict(model, x, batch_size=batch_size), strict=True) == y)
     return sum(survives(x[row], y[row]) for row in correct) / len(x) if len(x) else float("nan")
 
 

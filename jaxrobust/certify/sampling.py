@@ -9,49 +9,58 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Integer
 
-from jaxrobust import checks, devices
-from jaxrobust.arrays import example_keys
-from jaxrobust.attacks.base import exact_logits
-from jaxrobust.batching import default_batch_size, fill_devices, overlapped
 from jaxrobust.certify.statistics import check_probability
+from jaxrobust.core.checks import check_batch, check_labels
+from jaxrobust.core.display import Summarised
+from jaxrobust.core.rows import example_keys, padded, round_up
 from jaxrobust.errors import InputError, check_seed
-from jaxrobust.evaluate import placed_model, predict
-from jaxrobust.model import Model
+from jaxrobust.models import Model
+from jaxrobust.models.model import exact_logits
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.batching import default_batch_size, overlapped
+from jaxrobust.runtime.evaluate import predict
+from jaxrobust.runtime.tasks import placed_model
 from jaxrobust.transforms import Transform, checked_transform
+
+Shares = float | Float[np.ndarray, "..."]
+"""A share of the inputs, or one for each of several levels."""
 
 BLOCK = 16
 """Samples of one input that travel together. A batch holds blocks of any inputs."""
 
-NO_CLASS = -1
 
-
-@dataclass(frozen=True)
-class ProbabilisticCertificate:
+@dataclass(frozen=True, repr=False)
+class ProbabilisticCertificate(Summarised):
     """Evidence from random samples. It is wrong with a small, stated probability."""
 
-    prediction: np.ndarray
+    prediction: Integer[np.ndarray, " batch"]
     """The class that the claim is about, or -1 where there is none."""
     distribution: str
+    """The random changes that the claim is about, in words."""
     alpha: float
+    """The chance that the claim is wrong."""
     simultaneous: bool
     """Whether alpha covers all the inputs at once, rather than each."""
 
     @property
     def confidence(self) -> float:
+        """1 - alpha."""
         return 1 - self.alpha
 
     @property
     def input_alpha(self) -> float:
+        """The chance that the claim about any one input is wrong."""
         return input_alpha(self.alpha, self.simultaneous, len(self.prediction))
 
     def _with_confidence(self, claim: str) -> str:
         scope = "for all inputs at once" if self.simultaneous else "for each input"
         return f"With confidence {100 * self.confidence:.10g}% {scope}: {claim}"
 
-    def _share(self, y: Any, holds: np.ndarray) -> Any:
+    def _share(self, y: Any, holds: np.ndarray) -> Shares:
         """The share of inputs, along the last axis of `holds`, that are also correct."""
-        correct = self.prediction == checks.check_labels(y, len(self.prediction))
+        correct = self.prediction == check_labels(y, len(self.prediction))
         share = np.mean(holds & correct, axis=-1)
         return share if share.ndim else float(share)
 
@@ -62,12 +71,6 @@ def input_alpha(alpha: float, simultaneous: bool, count: int) -> float:
     return alpha / max(count, 1) if simultaneous else alpha
 
 
-def top_class(logits: np.ndarray) -> np.ndarray:
-    """The prediction along the last axis; `NO_CLASS` for a tie or a non-finite logit."""
-    alone = (logits == logits.max(axis=-1, keepdims=True)).sum(axis=-1) == 1
-    return np.where(alone & np.isfinite(logits).all(axis=-1), logits.argmax(axis=-1), NO_CLASS)
-
-
 class Sampler:
     """A sample's draw depends only on the seed, its input's row and its own number."""
 
@@ -75,12 +78,12 @@ class Sampler:
         self, model: Any, x: Any, transform: Any, seed: int, batch_size: int | None
     ) -> None:
         check_seed(seed)
-        self.model, self.x = placed_model(model), checks.check_inputs(x)
+        self.model, self.x = placed_model(model), check_batch(x)
         self.transform, self.seed = checked_transform(transform, self.x), np.uint32(seed)
         devices.check_same(transformation=self.transform, seed=self.seed)
         self.clean = predict(self.model, self.x, batch_size=batch_size)
         size = batch_size or default_batch_size(self.model, self.x)
-        self.blocks_per_batch = fill_devices(max(size // BLOCK, 1))
+        self.blocks_per_batch = round_up(max(size // BLOCK, 1), devices.local_count())
 
     def draw(self, blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each (row, first sample), in order: the same two and the block's logits."""
@@ -88,7 +91,7 @@ class Sampler:
         batches = iter(lambda: list(itertools.islice(blocks, self.blocks_per_batch)), [])
 
         def run(batch: list[tuple[int, int]]) -> Array:
-            rows, firsts = np.resize(np.array(batch, np.uint32), (self.blocks_per_batch, 2)).T
+            rows, firsts = padded(np.array(batch, np.uint32), self.blocks_per_batch).T
             return _block_logits(
                 (self.model, self.transform, self.seed), (self.x[rows], rows, firsts)
             )

@@ -2,56 +2,63 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Integer
 
-from jaxrobust.batching import progress_bar
 from jaxrobust.certify import statistics
-from jaxrobust.certify.sampling import (
-    BLOCK,
-    NO_CLASS,
-    ProbabilisticCertificate,
-    Sampler,
-    input_alpha,
-    top_class,
-)
-from jaxrobust.errors import InputError, check_count, keeping
+from jaxrobust.certify.sampling import BLOCK, ProbabilisticCertificate, Sampler, input_alpha
+from jaxrobust.core.display import share
+from jaxrobust.core.shapes import InputsLike, LabelsLike
+from jaxrobust.errors import InputError, check_count
+from jaxrobust.models import ModelLike
+from jaxrobust.models.predictions import NO_CLASS, top_class
+from jaxrobust.runtime.batching import progress_bar
+from jaxrobust.runtime.interruption import keeping
+from jaxrobust.transforms.distributions import TransformLike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SequentialCertificate(ProbabilisticCertificate):
+    """For each input, whether the chance that one draw changes its prediction is below `risk`."""
+
     risk: float
-    certified: np.ndarray
+    certified: Bool[np.ndarray, " batch"]
     """The chance of a changed prediction is below `risk`."""
-    refuted: np.ndarray
+    refuted: Bool[np.ndarray, " batch"]
     """It is above `risk`, or the clean prediction is tied or not finite."""
-    samples: np.ndarray
+    samples: Integer[np.ndarray, " batch"]
     """The samples on which each verdict rests."""
-    failures: np.ndarray
+    failures: Integer[np.ndarray, " batch"]
+    """Those of them whose prediction changed, tied or was not finite."""
     forward_passes: int
     """All the model's evaluations on samples, those that only filled a batch included."""
 
     @property
-    def undecided(self) -> np.ndarray:
+    def undecided(self) -> Bool[np.ndarray, " batch"]:
+        """The samples ran out first."""
         return ~(self.certified | self.refuted)
 
     @property
     def promise(self) -> str:
+        """What the certificate claims, in words."""
         return self._with_confidence(
             f"under {self.distribution}, the chance that a certified prediction changes is below "
             f"{self.risk:g}. This says nothing of the worst case."
         )
 
-    def certified_accuracy(self, y: Any) -> float:
+    def certified_accuracy(self, y: LabelsLike) -> float:
         """The share of inputs that are correct and certified."""
-        return self._share(y, self.certified)
+        return float(self._share(y, self.certified))
+
+    def _lines(self) -> list[str]:
+        return [f"Certified {share(self.certified)}, refuted {share(self.refuted)}.", self.promise]
 
 
 def sequential(
-    model: Any,
-    x: Any,
-    transform: Any,
+    model: ModelLike,
+    x: InputsLike,
+    transform: TransformLike,
     risk: float = 0.01,
     alpha: float = 1e-3,
     seed: int = 0,
@@ -63,8 +70,30 @@ def sequential(
 ) -> SequentialCertificate:
     """Certify or refute that each prediction changes with a probability below `risk`.
 
-    An input is left undecided after `max_samples`: by default 6,000, or more if a small `risk`
-    needs it. The other arguments are those of `monte_carlo`.
+    Sampling stops for each input once a mixture of likelihood ratios against `risk` reaches
+    1 / alpha, which is valid whenever it happens (Ville's inequality).
+
+    Args:
+        model: A classifier, or what `as_model` or `load_model` returned.
+        x: The inputs.
+        transform: `transform(key, one_input)`, from `jaxrobust.transforms` or your own.
+        risk: The level to test.
+        alpha: The chance that an input's verdict is wrong.
+        seed: Each sample's draw comes from this, its input's row and its own number.
+        max_samples: Then an input is left undecided. By default 6,000, or more for a small `risk`.
+        simultaneous: Make alpha the chance that any input's verdict is wrong.
+        batch_size: Inputs at once. By default it follows the model's widest layer.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        Each input's verdict, and the samples that it took.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> test = jrb.certify.sequential(model, [[0.55], [0.9]], jrb.transforms.Brightness(0.1))
+        >>> print(test.certified, test.refuted)
+        [False  True] [ True False]
     """
     sampler = Sampler(model, x, transform, seed, batch_size)
     count, per_batch = len(sampler.x), sampler.blocks_per_batch
@@ -76,7 +105,7 @@ def sequential(
     if max_samples >= 2**31:
         raise InputError(f"at most {2**31 - 1} samples can be drawn per input, not {max_samples}")
 
-    prediction = top_class(sampler.clean)
+    prediction = top_class(sampler.clean, strict=True)
     certified, refuted = np.zeros(count, bool), prediction == NO_CLASS
     samples, failures = np.zeros((2, count), np.int64)
     drawn = forward_passes = 0
@@ -93,7 +122,9 @@ def sequential(
             depth = max(2 * per_batch // len(rows), 1)
             firsts = range(drawn, min(drawn + depth * BLOCK, max_samples), BLOCK)
             blocks = sampler.draw((row, first) for first in firsts for row in rows.tolist())
-            changed = np.array([top_class(logits) != prediction[row] for row, _, logits in blocks])
+            changed = np.array(
+                [top_class(logits, strict=True) != prediction[row] for row, _, logits in blocks]
+            )
             forward_passes += math.ceil(len(changed) / per_batch) * per_batch * BLOCK
             for first, block in zip(firsts, changed.reshape(-1, len(rows), BLOCK), strict=True):
                 drawn, still = min(first + BLOCK, max_samples), ~certified[rows] & ~refuted[rows]

@@ -8,43 +8,50 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Integer
 from scipy import special, stats
 
-from jaxrobust.batching import progress_bar
 from jaxrobust.certify import statistics
-from jaxrobust.certify.sampling import (
-    NO_CLASS,
-    ProbabilisticCertificate,
-    Sampler,
-    input_alpha,
-    top_class,
-)
-from jaxrobust.errors import check_count, check_positive, keeping
+from jaxrobust.certify.sampling import ProbabilisticCertificate, Sampler, Shares, input_alpha
+from jaxrobust.core.display import median, share
+from jaxrobust.core.shapes import InputsLike, LabelsLike, Numbers
+from jaxrobust.errors import check_count, check_positive
+from jaxrobust.models import ModelLike
+from jaxrobust.models.predictions import NO_CLASS, top_class
+from jaxrobust.runtime.batching import progress_bar
+from jaxrobust.runtime.interruption import keeping
 from jaxrobust.transforms import GaussianNoise
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SmoothingCertificate(ProbabilisticCertificate):
+    """For each input, a distance within which the smoothed classifier keeps its class."""
+
     sigma: float
     samples: int
-    radius: np.ndarray
+    radius: Float[np.ndarray, " batch"]
     """In L2; 0 where the classifier abstains, with a `prediction` of -1."""
 
     @property
     def promise(self) -> str:
+        """What the certificate claims, in words."""
         return self._with_confidence(
             f"the model smoothed by {self.distribution} keeps its prediction within the L2 radius. "
             "This says nothing of the model without noise."
         )
 
-    def certified_accuracy(self, y: Any, radius: Any) -> Any:
+    def certified_accuracy(self, y: LabelsLike, radius: Numbers) -> Shares:
         """The share that is correct and certified past `radius`, for one or for each of many."""
         return self._share(y, self.radius > np.asarray(radius)[..., None])
 
+    def _lines(self) -> list[str]:
+        found = f"Median radius {median(self.radius)}; abstained on {share(self.prediction < 0)}."
+        return [found, self.promise]
+
 
 def smoothing(
-    model: Any,
-    x: Any,
+    model: ModelLike,
+    x: InputsLike,
     sigma: float = 0.25,
     samples: int = 10_000,
     alpha: float = 1e-3,
@@ -55,7 +62,33 @@ def smoothing(
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> SmoothingCertificate:
-    """Cohen's CERTIFY: guess the class from `selection_samples`, and bound it from fresh ones."""
+    """Certify an L2 radius for the model's most likely class under Gaussian noise.
+
+    This is CERTIFY of Cohen et al. (arXiv:1902.02918). The radius is `sigma * Phi^-1(p)`, where p
+    bounds that class's probability from below and Phi is the normal distribution function. It says
+    nothing of the model without noise.
+
+    Args:
+        model: A classifier, or what `as_model` or `load_model` returned.
+        x: The inputs.
+        sigma: The standard deviation of the noise, which is not clipped.
+        samples: Draws for each input, from which p is bounded.
+        alpha: The chance that an input's radius is too large.
+        seed: Each sample's draw comes from this, its input's row and its own number.
+        selection_samples: Separate draws, from which the class is guessed.
+        simultaneous: Make alpha the chance that any input's radius is too large.
+        batch_size: Inputs at once. By default it follows the model's widest layer.
+        progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        Each input's smoothed prediction and radius.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
+        >>> print(jrb.certify.smoothing(model, [[0.9]], sigma=0.25).radius.round(1))
+        [0.4]
+    """
     check_count("selection_samples", selection_samples)
     sampler = _noisy(model, x, sigma, samples, seed, batch_size)
     own_alpha = input_alpha(alpha, simultaneous, len(sampler.x))
@@ -79,8 +112,8 @@ def smoothing(
 
 
 def smoothed_predict(
-    model: Any,
-    x: Any,
+    model: ModelLike,
+    x: InputsLike,
     sigma: float = 0.25,
     samples: int = 1000,
     alpha: float = 1e-3,
@@ -88,7 +121,7 @@ def smoothed_predict(
     *,
     batch_size: int | None = None,
     progress: bool | None = None,
-) -> np.ndarray:
+) -> Integer[np.ndarray, " batch"]:
     """Cohen's PREDICT: the smoothed class, wrong with probability at most alpha; -1 to abstain."""
     statistics.check_probability("alpha", alpha)
     sampler = _noisy(model, x, sigma, samples, seed, batch_size)
@@ -121,7 +154,9 @@ def _vote(
     """Add to `votes` in place, so that an interruption keeps them."""
     with progress_bar(len(votes) * samples, "smooth", progress, "sample") as bar:
         for row, first, logits in sampler.sweep(samples, skip):
-            votes[row] += np.bincount(top_class(logits) + 1, minlength=votes.shape[1] + 1)[1:]
+            votes[row] += np.bincount(
+                top_class(logits, strict=True) + 1, minlength=votes.shape[1] + 1
+            )[1:]
             if finished is not None:
                 finished[row] = first + len(logits) == skip + samples
             bar.update(len(logits))

@@ -1,20 +1,21 @@
 """Exact binomial bounds and tests, in float64."""
 
 import math
-from typing import Any
 
 import numpy as np
 from scipy import special
 
+from jaxrobust.core.shapes import Float64, Numbers
 from jaxrobust.errors import InputError
 
 
-def check_probability(name: str, value: Any) -> None:
+def check_probability(name: str, value: Numbers) -> None:
+    """Refuse a `value` that is not strictly between 0 and 1."""
     if not np.all((np.asarray(value) > 0) & (np.asarray(value) < 1)):
         raise InputError(f"{name} must lie strictly between 0 and 1, got {value}")
 
 
-def clopper_pearson(failures: Any, samples: Any, alpha: float) -> np.ndarray:
+def clopper_pearson(failures: Numbers, samples: Numbers, alpha: float) -> Float64:
     """An upper bound on the failure probability that is too low with probability at most alpha."""
     failures, samples = np.asarray(failures, np.float64), np.asarray(samples, np.float64)
     return np.where(
@@ -29,7 +30,9 @@ def samples_needed(risk: float, alpha: float) -> int:
     return math.floor(math.log(alpha) / math.log1p(-risk)) + 1
 
 
-def sequential_evidence(failures: Any, samples: Any, risk: float) -> tuple[np.ndarray, np.ndarray]:
+def sequential_evidence(
+    failures: Numbers, samples: Numbers, risk: float
+) -> tuple[Float64, Float64]:
     """The logs of the evidence that the failure probability is below `risk`, and above it.
 
     Each is a mixture of likelihood ratios against `risk`, so where its claim is false it ever
@@ -58,6 +61,7 @@ def sequential_samples_needed(risk: float, alpha: float) -> int:
 
 
 def require_samples(samples: int, needed: int, claim: str, alpha: float) -> None:
+    """Refuse fewer `samples` than are `needed` for a claim."""
     if samples < needed:
         raise InputError(
             f"{samples} samples cannot {claim} at alpha = {alpha:g}: at least {needed} are needed"

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrobust import attacks
 from jaxrobust.cli import common, inputs, options
-from jaxrobust.evaluate import accuracy, run_attack
+from jaxrobust.runtime.evaluate import accuracy, run_attack
 from jaxrobust.threats import NORMS
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {

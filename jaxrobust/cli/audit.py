@@ -5,13 +5,14 @@ import json
 import shlex
 import sys
 
-from jaxrobust import __version__, devices
-from jaxrobust.arrays import fingerprint
+from jaxrobust import __version__
 from jaxrobust.auditing import Audit, audit
 from jaxrobust.cli import common, inputs, options
+from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError
-from jaxrobust.io.files import check_writable, write_atomically
 from jaxrobust.report import audit_report
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.files import check_writable, write_atomically
 
 _FILES = "audit.json", "examples.npz", "report.html", "progress.safetensors"
 _DO_NOT_AFFECT_RESULTS = {"model", "out", "json", "overwrite", "resume", "no_report"}

@@ -10,7 +10,7 @@ from jaxrobust.errors import InputError
 
 
 def run(command: options.Certify) -> None:
-    transform = common.parse_transform(command.transform)
+    transform: Any = common.parse_transform(command.transform)
     if (transform is None) == (command.sigma is None):
         raise InputError("give either --transform, such as rotation=10, or --sigma for smoothing")
     if transform is None and (command.risk is not None or command.sequential):

@@ -17,7 +17,7 @@ from rich.table import Table
 from jaxrobust import transforms
 from jaxrobust.cli import options
 from jaxrobust.errors import InputError, Interrupted, check_choice
-from jaxrobust.io.files import write_atomically
+from jaxrobust.runtime.files import write_atomically
 from jaxrobust.threats import NORMS, Threat
 
 

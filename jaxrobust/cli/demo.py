@@ -9,7 +9,7 @@ from flax import nnx
 import jaxrobust as jrb
 from jaxrobust.cli import common, options
 from jaxrobust.errors import check_seed
-from jaxrobust.io.files import check_writable
+from jaxrobust.runtime.files import check_writable
 
 _FILES = "standard.safetensors", "robust.safetensors", "examples.png", "report.html"
 _SHOWN, _AUDITED = 8, 64

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.arrays import evenly_spaced
-from jaxrobust.checks import check_model
 from jaxrobust.cli import options
+from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.io.data import load_dataset
 from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.models import load_model
-from jaxrobust.model import Model, as_model, with_normalization
+from jaxrobust.models import Model, as_model, with_normalization
+from jaxrobust.runtime.checks import check_model
 
 
 def read_split(command: options.Common, split: str) -> Dataset:

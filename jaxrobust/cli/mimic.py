@@ -9,8 +9,8 @@ import numpy as np
 from jaxrobust import blackbox
 from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError, check_count
-from jaxrobust.evaluate import predict
-from jaxrobust.model import Model
+from jaxrobust.models import Model
+from jaxrobust.runtime.evaluate import predict
 
 _METHODS: dict[str, Callable[..., blackbox.QueryResult]] = {
     "shared": blackbox.model_mimic,

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrobust import devices
 from jaxrobust.cli import options
 from jaxrobust.errors import InputError
-from jaxrobust.io.files import claimed, claimed_folder
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.files import claimed, claimed_folder
 
 _FOLDERS = {options.Audit: "jaxrobust-audit", options.Demo: "jaxrobust-demo"}
 

@@ -12,11 +12,11 @@ from jaxrobust import training
 from jaxrobust.attacks import PGD
 from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError, check_count, check_seed
-from jaxrobust.evaluate import accuracy
 from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.models import load_net
-from jaxrobust.model import as_model
+from jaxrobust.models import as_model
 from jaxrobust.nets import ARCHITECTURES
+from jaxrobust.runtime.evaluate import accuracy
 
 _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
     "standard": training.Standard,

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+from jaxtyping import Float, Integer
 
 from jaxrobust.errors import InputError, check_choice, check_count, check_positive
 from jaxrobust.io.dataset import MAX_BYTES, Channels, Dataset, Reading
-from jaxrobust.io.files import PathLike
 from jaxrobust.io.idx import has_idx, read_idx_folder
 from jaxrobust.io.image_folder import read_image_folder
 from jaxrobust.io.npz import read_npz
+from jaxrobust.runtime.files import PathLike
 
 _SAMPLE = Path(__file__).parent / "mnist_sample"
 _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
@@ -19,8 +20,18 @@ _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
 
 def load_data(
     source: PathLike, split: str = "test", **options: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return inputs (float32 in [0, 1], channels last) and int32 labels. See `load_dataset`."""
+) -> tuple[Float[np.ndarray, " batch *features"], Integer[np.ndarray, " batch"]]:
+    """Load the inputs and labels of a data set. The arguments are those of `load_dataset`.
+
+    Returns:
+        The inputs, as float32 in [0, 1] with channels last, and int32 labels.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> x, y = jrb.load_data("mnist-sample", "test")
+        >>> print(x.shape, y[:5])
+        (2000, 28, 28, 1) [7 2 1 0 4]
+    """
     dataset = load_dataset(source, split, **options)
     return dataset.x, dataset.y
 
@@ -44,6 +55,9 @@ def load_dataset(
         channels: Where a stored array has them, if its shape does not show.
         scale: The stored value of white. By default 255 for bytes, 65535 for 16 bits, else 1.
         size: For encoded images: scale each to cover this (height, width), and crop the centre.
+
+    Returns:
+        The inputs as float32 in [0, 1] with channels last, their labels, and those names.
     """
     check_count("max_bytes", max_bytes)
     check_choice("channels", channels, get_args(Channels))

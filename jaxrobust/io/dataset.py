@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from jaxtyping import Float, Integer
 
-from jaxrobust import checks
+from jaxrobust.core.checks import check_batch
+from jaxrobust.core.display import Summarised
 from jaxrobust.errors import InputError
 from jaxrobust.threats import Linf
+from jaxrobust.threats.checks import is_in_box
 
 MAX_BYTES = 4 * 2**30
 _CHANNEL_COUNTS = 1, 3, 4
@@ -18,17 +21,22 @@ _DARKEST: dict[float, int] = {255: 16, 65535: 2**14}
 Channels = Literal["auto", "first", "last", "none"]
 
 
-@dataclass(frozen=True)
-class Dataset:
+@dataclass(frozen=True, repr=False)
+class Dataset(Summarised):
     """Inputs and labels, with the names that the source gives them."""
 
-    x: np.ndarray
+    x: Float[np.ndarray, " batch *features"]
     """float32 in [0, 1], channels last."""
-    y: np.ndarray
+    y: Integer[np.ndarray, " batch"]
+    """The labels, counted from 0."""
     class_names: tuple[str, ...] | None = None
     """By label, where the source names its classes."""
     file_names: tuple[str, ...] | None = None
     """By row, for a folder of images."""
+
+    def _lines(self) -> list[str]:
+        classes = len(self.class_names or np.unique(self.y))
+        return [f"{len(self.x):,} examples of shape {self.x.shape[1:]}, in {classes} classes."]
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,9 @@ class Reading:
         return np.ascontiguousarray(self._channels_last(x, name))
 
     def unit_range(self, stored: np.ndarray, name: str) -> np.ndarray:
-        x, scale = checks.check_inputs(stored, name=name), self._white(stored.dtype)
+        x, scale = check_batch(stored, name=name), self._white(stored.dtype)
         if x.size and (x.min() < 0 or x.max() > scale):
-            if not checks.is_in_box(x, Linf(0, (0, scale))).all():
+            if not is_in_box(x, Linf(0, (0, scale))).all():
                 raise InputError(
                     f"{name} holds {stored.dtype.name} values in [{x.min()!s}, {x.max()!s}], "
                     f"outside [0, {scale:g}], so their scale is unknown: store them from 0, and "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust.core.checks import check_labels
 from jaxrobust.errors import InputError, check_choice
 from jaxrobust.io.dataset import Dataset, Reading
 
@@ -27,7 +27,7 @@ def read_idx_folder(folder: Path, split: str, reading: Reading) -> Dataset:
     check_choice("split", split, tuple(_SPLIT_NAMES))
     images, labels = (_find(folder, split, kind) for kind in ("images", "labels"))
     x = reading.inputs(_read(images, reading), str(images))
-    return Dataset(x, checks.check_labels(_read(labels, reading), len(x), name=str(labels)))
+    return Dataset(x, check_labels(_read(labels, reading), len(x), name=str(labels)))
 
 
 def _find(folder: Path, split: str, kind: str) -> Path:

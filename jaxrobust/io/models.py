@@ -6,10 +6,11 @@ from typing import Any
 from flax import nnx
 
 from jaxrobust.errors import InputError
-from jaxrobust.io import checkpoints
-from jaxrobust.io.files import PathLike
-from jaxrobust.model import Model, as_model, evaluation_view
+from jaxrobust.models import Model, as_model
+from jaxrobust.models.adapters import evaluation_view
 from jaxrobust.nets import ARCHITECTURES
+from jaxrobust.runtime import checkpoints
+from jaxrobust.runtime.files import PathLike
 
 _PICKLES = ".pt", ".pth", ".pkl", ".pickle", ".joblib"
 _OTHER_FRAMEWORKS = ".keras", ".h5", ".hdf5", ".pb", ".tflite"
@@ -22,7 +23,7 @@ def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> Non
     checkpoints.write_checkpoint(path, net, overwrite=overwrite)
 
 
-def load_net(path: PathLike, like: nnx.Module | None = None) -> Any:
+def load_net(path: PathLike, like: nnx.Module | None = None) -> nnx.Module:
     """Load an NNX module in evaluation mode. For a module of your own, pass one as `like`."""
     checkpoint = checkpoints.open_checkpoint(path)
     if like is not None:
@@ -47,10 +48,22 @@ def load_net(path: PathLike, like: nnx.Module | None = None) -> Any:
 
 
 def load_model(path: PathLike, *, channels_first: bool | None = None) -> Model:
-    """Load a checkpoint of a built-in network, or an .onnx file, ready to attack.
+    """Load a classifier from a file, ready to attack.
 
-    The model always takes channels-last data. `channels_first` states an ONNX graph's own layout,
-    for a graph whose operators and shape do not show it.
+    Args:
+        path: A checkpoint of a built-in network, or an .onnx file.
+        channels_first: An ONNX graph's own layout, if its operators and shape do not show it.
+
+    Returns:
+        A model that takes channels-last data, whatever the file's layout.
+
+    Examples:
+        >>> import jaxrobust as jrb
+        >>> from flax import nnx
+        >>> jrb.save_net("net.safetensors", jrb.nets.FC(rngs=nnx.Rngs(0)))
+        >>> x, y = jrb.load_data("mnist-sample")
+        >>> jrb.predict(jrb.load_model("net.safetensors"), x).shape
+        (2000, 10)
     """
     path = Path(path).expanduser()
     if path.suffix.lower() in _PICKLES:
@@ -63,7 +76,7 @@ def load_model(path: PathLike, *, channels_first: bool | None = None) -> Model:
     if path.suffix.lower() != ".onnx" or not path.is_file():
         return as_model(load_net(path))
     try:
-        from jaxrobust.io.onnx.reader import load_onnx
+        from jaxrobust.models.onnx.reader import load_onnx
     except ModuleNotFoundError as error:
         raise InputError(
             f'ONNX needs {error.name}: install the extra, as in pip install ".[onnx]"'

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust.core.checks import check_labels
 from jaxrobust.errors import InputError
 from jaxrobust.io.dataset import Dataset, Reading
 
@@ -27,7 +27,7 @@ def read_npz(path: Path, split: str, reading: Reading) -> Dataset:
     if labels.dtype.kind in "SU":
         found, labels = np.unique(labels.astype(str), return_inverse=True)
         names = tuple(found.tolist())
-    return Dataset(x, checks.check_labels(labels, len(x), name=f"{path}:{members[1]}"), names)
+    return Dataset(x, check_labels(labels, len(x), name=f"{path}:{members[1]}"), names)
 
 
 def _members(path: Path, names: list[str], split: str) -> list[str]:

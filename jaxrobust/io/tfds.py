@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
-from jaxrobust import checks
+from jaxrobust.core.checks import check_labels
 from jaxrobust.errors import InputError
 from jaxrobust.io import images
 from jaxrobust.io.dataset import Dataset, Reading
@@ -62,7 +62,7 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
             pixels = reading.unit_range(np.atleast_3d(example[keys[0]]), str(source))
             stored[row] = images.fitted(pixels, fit)
         labels.append(example[keys[1]])
-    y = checks.check_labels(labels, count, name=f"the labels of {source}")
+    y = check_labels(labels, count, name=f"the labels of {source}")
     names = tuple(getattr(info.features[keys[1]], "names", ()))
     return Dataset(stored if fit else reading.inputs(stored, str(source)), y, names or None)
 

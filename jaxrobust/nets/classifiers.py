@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from jaxrobust import fast_layers
-from jaxrobust.arrays import flat_rows
+from jaxrobust.core.rows import flat_rows
+from jaxrobust.core.shapes import Inputs, Logits
 from jaxrobust.errors import InputError, check_count
 
 MNIST_SHAPE = (28, 28, 1)
@@ -64,7 +64,7 @@ class LogisticRegression(Classifier):
         outputs = 1 if num_classes == 2 else self.num_classes
         self.output = nnx.Linear(math.prod(self.input_shape), outputs, rngs=rngs)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Inputs) -> Logits:
         scores = self.output(self.dropout(flat_rows(self._checked(x))))
         return jnp.pad(scores, ((0, 0), (self.num_classes - scores.shape[1], 0)))
 
@@ -92,7 +92,7 @@ class FC(Classifier):
     def config(self) -> dict[str, Any]:
         return {**super().config, "hidden": tuple(layer.out_features for layer in self.hidden)}
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Inputs) -> Logits:
         x = flat_rows(self._checked(x))
         for layer in self.hidden:
             x = self.dropout(jax.nn.relu(layer(x)))
@@ -136,17 +136,19 @@ class CNN(Classifier):
         channels = self.conv1.out_features, self.conv2.out_features
         return {**super().config, "channels": channels, "hidden": self.hidden.out_features}
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Inputs) -> Logits:
         x = self._checked(x).reshape(len(x), *self.layout)
         # Pooling commutes with the bias and the ReLU, and leaves them a quarter of the work.
-        x = fast_layers.max_pool(self._convolve(self.conv1, x), self.pool)
+        x = nnx.max_pool(self._convolve(self.conv1, x), self.pool, self.pool)
         x = self._convolve(self.conv2, jax.nn.relu(x + self.conv1.bias))
         x = self.dropout(jax.nn.relu(x + self.conv2.bias))
         return self.output(self.dropout(jax.nn.relu(self.hidden(flat_rows(x)))))
 
     def _convolve(self, layer: Any, x: Array) -> Array:
-        kernel = layer.kernel[...]
-        return fast_layers.conv(x.astype(kernel.dtype), kernel, self.padding)
+        kernel, space = layer.kernel[...], "DHW"[-len(self.pool) :]
+        layouts, strides = (f"N{space}C", f"{space}IO", f"N{space}C"), (1,) * len(space)
+        x = x.astype(kernel.dtype)
+        return lax.conv_general_dilated(x, kernel, strides, self.padding, dimension_numbers=layouts)
 
 
 ARCHITECTURES: dict[str, type[Classifier]] = {"logistic": LogisticRegression, "fc": FC, "cnn": CNN}

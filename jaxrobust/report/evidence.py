@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrobust import certify, metrics, transforms
-from jaxrobust.arrays import evenly_spaced
 from jaxrobust.attacks import FMN
 from jaxrobust.auditing import Audit
+from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import NoGradient
-from jaxrobust.evaluate import run_attack
-from jaxrobust.model import Model
+from jaxrobust.models import Model
+from jaxrobust.runtime.evaluate import run_attack
 
 RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
@@ -47,7 +47,7 @@ def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | N
     except NoGradient:
         return None
     known = np.minimum(wider.norm(audit.x_adv[rows] - x[rows]), audit.threat.eps)
-    np.minimum(result.distance, np.where(audit.broken[rows], known, np.inf), out=result.distance)
+    result.distance[:] = np.minimum(result.distance, np.where(audit.broken[rows], known, np.inf))
     eps = np.linspace(0, 1, 201, dtype=np.float32) * wider.eps
     unbroken = metrics.accuracy_curve(result, wider, eps)
     return Curve(eps, unbroken, float(audit.certified[rows].mean()), len(rows))

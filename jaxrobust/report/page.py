@@ -16,16 +16,18 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxrobust import checks
-from jaxrobust.arrays import evenly_spaced
 from jaxrobust.auditing import Audit
+from jaxrobust.auditing.result import VERDICTS
+from jaxrobust.core.rows import evenly_spaced
+from jaxrobust.core.shapes import InputsLike
 from jaxrobust.errors import InputError
-from jaxrobust.evaluate import predict
-from jaxrobust.io.files import PathLike, write_atomically
-from jaxrobust.model import Model, as_model
+from jaxrobust.models import Model, ModelLike, as_model
 from jaxrobust.report import evidence
+from jaxrobust.runtime.checks import check_model
+from jaxrobust.runtime.evaluate import predict
+from jaxrobust.runtime.files import PathLike, write_atomically
+from jaxrobust.threats import check_inputs
 
-_VERDICTS = "certified", "undecided", "broken", "misclassified"
 _GALLERY, _CLASSES_IN_TEXT = 12, 10
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("jaxrobust.report", ""),
@@ -36,10 +38,15 @@ _TEMPLATES = jinja2.Environment(
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """An audit for people to read. It prints as `text`, and shows in Jupyter as `html`."""
+
     html: str
+    """A whole page, which makes no network request."""
     text: str
+    """A summary for a terminal."""
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the page."""
         write_atomically(path, self.html.encode(errors="replace"), overwrite=overwrite)
 
     def __repr__(self) -> str:
@@ -52,32 +59,41 @@ class Report:
 
 
 def audit_report(
-    model: Any,
-    x: Any,
+    model: ModelLike,
+    x: InputsLike,
     audit: Audit,
     *,
     class_names: Sequence[str] | None = None,
     file_names: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Describe the `audit` of `model` on `x`, with an eps curve and transformation certificates.
+    """Describe an audit, with accuracy against eps and certificates for transformations.
 
-    `class_names` is by label and `file_names` by row. `settings` adds lines to the last table.
+    Args:
+        model: The one that was audited.
+        x: The inputs that were audited.
+        audit: What `audit` returned.
+        class_names: By label.
+        file_names: By row.
+        settings: More lines for the page's last table.
+
+    Returns:
+        The page, to `save` or to look at.
     """
-    model, x = as_model(model), checks.check_inputs(x, audit.threat)
+    model, x = as_model(model), check_inputs(x, audit.threat)
     if x.shape != audit.x_adv.shape or (x != audit.x_adv)[~audit.broken].any():
         raise InputError("x is not the data that was audited")
     if file_names is not None and len(file_names) != len(x):
         raise InputError(f"there are {len(file_names)} file names for {len(x)} examples")
     names = [] if class_names is None else [str(name) for name in class_names]
-    names += map(str, range(len(names), checks.check_model(model, x)))
+    names += map(str, range(len(names), check_model(model, x)))
     images, curve = evidence.is_image(x), evidence.accuracy_against_eps(model, x, audit)
     transforms = evidence.transform_certificates(model, x, audit) if images else []
     classes, packages = _classes(audit, names), ("jaxrobust", "jax", "flax", "numpy")
     page = _TEMPLATES.get_template("page.html").render(
         audit=audit,
         summary=audit.summary(),
-        verdicts=_VERDICTS,
+        verdicts=VERDICTS,
         curve=curve,
         chart=curve and _chart(curve, audit),
         classes=classes,
@@ -100,7 +116,7 @@ def _classes(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
     rows, verdicts = [], audit.verdicts
     for label in np.unique(audit.y).tolist():
         own = verdicts[audit.y == label]
-        counts = {verdict: int((own == verdict).sum()) for verdict in _VERDICTS}
+        counts = {verdict: int((own == verdict).sum()) for verdict in VERDICTS}
         lower, upper = counts["certified"], counts["certified"] + counts["undecided"]
         bracket = {"lower": lower / len(own), "upper": upper / len(own)}
         rows.append(

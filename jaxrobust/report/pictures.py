@@ -2,19 +2,22 @@
 
 import io
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxrobust.core.shapes import Inputs, InputsLike, LabelsLike
 from jaxrobust.errors import InputError
-from jaxrobust.evaluate import predict
-from jaxrobust.io.files import PathLike, write_atomically
+from jaxrobust.models import ModelLike
+from jaxrobust.runtime.evaluate import predict
+from jaxrobust.runtime.files import PathLike, write_atomically
 
 
-def example_figure(x: Any, y: Any, attacked: Mapping[str, tuple[Any, Any]]) -> Figure:
+def example_figure(
+    x: InputsLike, y: LabelsLike, attacked: Mapping[str, tuple[ModelLike, Inputs | np.ndarray]]
+) -> Figure:
     """A column per image in [0, 1]. `attacked` maps a name to a model and its `x_adv`."""
-    x = np.asarray(x)
+    x, y = np.asarray(x), np.asarray(y)
     if not len(x) or not (x.ndim == 3 or (x.ndim == 4 and x.shape[-1] in (1, 3))):
         raise InputError(f"expected a batch of grey or RGB images, got shape {x.shape}")
     rows = 1 + 2 * len(attacked)

@@ -1,13 +1,14 @@
 """Teach a student a teacher's outputs. These objectives take the teacher's logits as `y`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from flax import nnx
 
 from jaxrobust import losses
+from jaxrobust.core.shapes import Inputs, Labels, Logits, PerExample, RandomKey, Scalar
 from jaxrobust.training.objectives import training_logits
 from jaxrobust.training.step import Recipe, TrainState, train_step
 
@@ -21,7 +22,14 @@ class Distillation:
     temperature: float = 4.0
     takes_logits: ClassVar[bool] = True
 
-    def __call__(self, net: Any, x: Array, y: Any, key: Array, strength: Array) -> Array:
+    def __call__(
+        self,
+        net: nnx.Module,
+        x: Inputs,
+        y: Logits | tuple[Logits, Labels],
+        key: RandomKey,
+        strength: Scalar,
+    ) -> PerExample:
         teacher_logits, labels = y if isinstance(y, tuple) else (y, y.argmax(axis=1))
         return losses.distillation(
             training_logits(net, x), teacher_logits, labels, self.label_weight, self.temperature
@@ -35,20 +43,22 @@ class LogitMatching:
 
     takes_logits: ClassVar[bool] = True
 
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Logits, key: RandomKey, strength: Scalar
+    ) -> PerExample:
         return jnp.var(training_logits(net, x) - y, axis=1)
 
 
 def distill_step(
     state: TrainState,
-    x: Array,
-    teacher_logits: Array,
-    key: Array,
-    labels: Array | None = None,
+    x: Inputs,
+    teacher_logits: Logits,
+    key: RandomKey,
+    labels: Labels | None = None,
     *,
     label_weight: float = 0.5,
     temperature: float = 4.0,
-) -> tuple[TrainState, Array]:
+) -> tuple[TrainState, Scalar]:
     """One jitted step of distillation. For probabilities pass their logarithm; -inf is fine."""
     recipe = Recipe(Distillation(jnp.float32(label_weight), jnp.float32(temperature)))  # type: ignore[arg-type]
     targets = teacher_logits if labels is None else (teacher_logits, labels)

@@ -1,25 +1,32 @@
 """What a training step minimises. Each objective is a pytree, so a new eps compiles nothing."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxrobust import heads, linear, losses
-from jaxrobust.arrays import example_keys
+from jaxrobust import linear, losses
 from jaxrobust.attacks import PGD, Attack, Problem
+from jaxrobust.core.rows import example_keys
+from jaxrobust.core.shapes import Inputs, Labels, PerExample, RandomKey, Scalar
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.model import as_model, mode_flags
+from jaxrobust.models import as_model, heads
+from jaxrobust.models.adapters import mode_flags
+from jaxrobust.models.searchable import searchable
 from jaxrobust.nets import LogisticRegression
-from jaxrobust.searchable import searchable
 from jaxrobust.threats import Threat
 
 
+@runtime_checkable
 class Objective(Protocol):
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
+    """What `train` minimises the mean of. Any function with these arguments will do."""
+
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+    ) -> PerExample:
         """One loss per example. `net` is in training mode; `strength` ramps from 0 to 1."""
 
 
@@ -28,27 +35,40 @@ class Objective(Protocol):
 class Standard:
     """Cross-entropy on the clean batch."""
 
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+    ) -> PerExample:
         return losses.cross_entropy(training_logits(net, x), y)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SaddlePoint:
-    """Cross-entropy on the batch as an attack perturbs it (Madry et al., arXiv:1706.06083)."""
+    """Cross-entropy on the batch as an attack perturbs it.
+
+    That is `min over weights of the mean of max over the threat of the loss` (Madry et al.,
+    arXiv:1706.06083).
+
+    Args:
+        threat: What to train against.
+        attack: Finds the inner maximum. By default four steps of eps / 2 from a random start.
+    """
 
     threat: Threat
     attack: Attack = field(default=PGD(4, relative_step=0.5))
 
     def check(self) -> None:
+        """Refuse settings that would train something else."""
         if not isinstance(self.attack, Attack):
             raise InputError(f"expected an attack such as attacks.PGD(4), got {self.attack!r}")
 
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
-        problem, units = pose(net, x, y, self.threat, key, strength).evened()
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+    ) -> PerExample:
+        problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         if isinstance(self.attack, PGD):
-            objective = problem.objective(self.attack.loss)
-            x_adv = self.attack.perturb(objective, x, problem.threat, problem.keys)
+            score = problem.objective(self.attack.loss)
+            x_adv = self.attack.perturb(score, x, problem.threat, problem.keys)
         else:
             x_adv = problem.feasible(self.attack.search(problem)[0])
         return losses.cross_entropy(training_logits(net, units.actual(x_adv)), y)
@@ -62,9 +82,14 @@ def FastAdversarial(threat: Threat) -> SaddlePoint:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TRADES:
-    """Clean cross-entropy + beta * the worst KL from the clean output (arXiv:1901.08573).
+    """`CE(f(x), y) + beta * max over the threat of KL(f(x) || f(x'))`.
 
-    The attack ascends that divergence in place of its own loss.
+    Zhang et al., arXiv:1901.08573.
+
+    Args:
+        threat: What to train against.
+        attack: It ascends that divergence in place of its own loss.
+        beta: The weight of robustness against clean accuracy.
     """
 
     threat: Threat
@@ -72,14 +97,17 @@ class TRADES:
     beta: float = 6.0
 
     def check(self) -> None:
+        """Refuse settings that would train something else."""
         check_positive("beta", self.beta, zero=True)
         if not isinstance(self.attack, PGD):
             raise InputError("TRADES needs PGD as its attack, which can ascend any objective")
         if not self.attack.random_start:
             raise InputError("TRADES needs a random start: at x its divergence has no gradient")
 
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
-        problem, units = pose(net, x, y, self.threat, key, strength).evened()
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+    ) -> PerExample:
+        problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         reference = problem.model(x)
 
         def divergence(x_adv: Array) -> tuple[Array, Array]:
@@ -97,14 +125,19 @@ class RobustLogistic:
 
     threat: Threat
 
-    def __call__(self, net: Any, x: Array, y: Array, key: Array, strength: Array) -> Array:
+    def __call__(
+        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+    ) -> PerExample:
         if not isinstance(net, LogisticRegression) or net.num_classes != 2:
             raise InputError("RobustLogistic needs a LogisticRegression with two classes")
         layer: Any = net.output
-        threat = self.threat.with_eps(self.threat.eps * strength)
-        return linear.robust_logistic_loss(
-            layer.kernel[...], layer.bias[0], net.dropout(x), y, threat
-        )
+        threat = ramped(self.threat, strength)
+        w, b = layer.kernel[...], layer.bias[0]
+        return linear.robust_logistic_loss(w, b, net.dropout(x), y, threat)
+
+
+def ramped(threat: Threat, strength: Array) -> Threat:
+    return threat.with_eps(threat.eps * strength)
 
 
 def training_logits(net: Any, x: Array) -> Array:
@@ -121,8 +154,10 @@ def training_logits(net: Any, x: Array) -> Array:
     return cut.logits
 
 
-def pose(net: Any, x: Array, y: Array, threat: Threat, key: Array, strength: Array) -> Problem:
+def _inner_problem(
+    net: Any, x: Array, y: Array, threat: Threat, key: Array, strength: Array
+) -> Problem:
     """The inner attack: on the network in evaluation mode, with no gradient to its weights."""
     model = lax.stop_gradient(searchable(as_model(net)))
     keys = example_keys(key, jnp.arange(len(x)))
-    return Problem(model, x, y, None, threat.with_eps(threat.eps * strength), keys)
+    return Problem(model, x, y, None, ramped(threat, strength), keys)

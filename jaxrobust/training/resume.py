@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrobust.arrays import fingerprint
+from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError
-from jaxrobust.io import checkpoints
+from jaxrobust.runtime import checkpoints
 from jaxrobust.threats import Threat
 from jaxrobust.training.step import TrainState
 
@@ -20,7 +20,8 @@ from jaxrobust.training.step import TrainState
 def flatten_settings(name: str, value: Any) -> dict[str, Any]:
     """Flat JSON values by dotted name, so that a difference can be named."""
     if isinstance(value, Threat):
-        value = {"norm": type(value).__name__, **vars(value)}
+        arrays, settings = value.fields()
+        value = {"norm": type(value).__name__, **arrays, **settings}
     elif dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         value = {"type": type(value).__name__, **fields}

@@ -3,21 +3,54 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxrobust import devices
-from jaxrobust.errors import TrainingDiverged
-from jaxrobust.model import Model, as_model
+from jaxrobust.core.rows import padded
+from jaxrobust.errors import InputError, TrainingDiverged, check_count, check_positive, check_seed
+from jaxrobust.models import as_model
+from jaxrobust.models.model import jitted_logits
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.batching import progress_bar
 from jaxrobust.training.resume import RunFile
 from jaxrobust.training.sharded import Trainer
 from jaxrobust.training.step import Recipe, TrainState
+
+
+class Schedule(NamedTuple):
+    """Which examples each step takes."""
+
+    examples: int
+    epochs: int
+    batch_size: int
+    ramp_epochs: float
+    seed: int
+
+    @classmethod
+    def of(cls, examples: int, epochs: int, batch_size: int, ramp: float, seed: int) -> "Schedule":
+        check_count("epochs", epochs)
+        check_count("batch_size", batch_size)
+        check_positive("ramp_epochs", ramp, zero=True)
+        check_seed(seed)
+        if ramp > epochs:
+            raise InputError(f"a ramp of {ramp:g} epochs would not reach eps in {epochs}")
+        return cls(examples, int(epochs), int(min(batch_size, examples)), float(ramp), int(seed))
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
+
+    def batches(self, epoch: int) -> np.ndarray:
+        """Every example once. The last batch is padded, so batch norm sees only real data."""
+        random = np.random.RandomState([self.seed, epoch])  # NumPy never changes this one.
+        order = padded(random.permutation(self.examples), self.per_epoch * self.batch_size)
+        return order.reshape(self.per_epoch, self.batch_size)
 
 
 class Run:
@@ -26,12 +59,11 @@ class Run:
         state: TrainState,
         recipe: Recipe,
         data: tuple[np.ndarray, np.ndarray],
-        batch_size: int,
-        seed: int,
+        schedule: Schedule,
         file: RunFile | None,
         seconds_between_saves: float,
     ) -> None:
-        (self.x, self.y), self.batch_size, self.seed = data, batch_size, seed
+        (self.x, self.y), self.schedule = data, schedule
         self.file, self.seconds_between_saves = file, seconds_between_saves
         self.saved_at, self.first_step = time.monotonic(), int(state.step)
         self.finished, objective = state, recipe.objective
@@ -42,16 +74,25 @@ class Run:
             recipe = replace(recipe, objective=replace(objective, threat=aligned))  # type: ignore[type-var]
         if self.threat is not None and not self.threat.varies_by_example(self.x.shape):
             self.threat = None
-        self.trainer = Trainer(state, recipe, seed)
+        self.trainer = Trainer(state, recipe, schedule.seed)
 
     @property
     def state(self) -> TrainState:
         """After the last finished step. Needs no other process, so each may ask at its own time."""
         return devices.unplaced(self.finished)
 
-    def epoch(self, number: int, bar: tqdm) -> float:
+    def to_the_end(self, on_epoch: Callable[..., Any] | None, progress: bool | None) -> None:
+        epochs, per_epoch = self.schedule.epochs, self.schedule.per_epoch
+        bar = progress_bar(epochs * per_epoch - self.first_step, "train", progress, "step")
+        with bar, devices.losing_a_process(), self._saving_if_interrupted():
+            for epoch in range(self.first_step // per_epoch, epochs):
+                loss = self._epoch(epoch, bar)
+                if on_epoch is not None:
+                    on_epoch(epoch + 1, loss, self.state.net)
+
+    def _epoch(self, number: int, bar: tqdm) -> float:
         """Take what is left of that epoch's steps, and return their mean loss."""
-        batches = _shuffled_batches(len(self.x), self.batch_size, self.seed, number)
+        batches = self.schedule.batches(number)
         losses, running, before = [], deque[Any](), number * len(batches)
         for step in range(max(self.first_step, before) + 1, before + len(batches) + 1):
             rows = batches[step - before - 1]
@@ -70,7 +111,7 @@ class Run:
                 bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             if due:
                 state = self.state
-                if not _is_finite(state, _logits(as_model(state.net), self.x[rows])):
+                if not _is_finite(state, jitted_logits(as_model(state.net), self.x[rows])):
                     raise self._diverged(step)
                 if self.file is not None:
                     self.file.save(state)
@@ -79,7 +120,7 @@ class Run:
         return float(np.mean(losses))
 
     @contextmanager
-    def saving_if_interrupted(self) -> Iterator[None]:
+    def _saving_if_interrupted(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
@@ -93,15 +134,6 @@ class Run:
         if self.file is not None and self.file.saved_step is not None:
             kept = f"; {self.file.path} keeps the last good step, {self.file.saved_step}"
         return TrainingDiverged(f"training diverged at step {step}: lower the learning rate{kept}")
-
-
-def _shuffled_batches(count: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """Every example once. The last batch is filled from the first, so batch norm sees real data."""
-    order = np.random.RandomState([seed, epoch]).permutation(count)  # NumPy never changes this one
-    return np.resize(order, (math.ceil(count / batch_size), batch_size))
-
-
-_logits = jax.jit(Model.__call__)
 
 
 def _is_finite(state: TrainState, *more: Any) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxrobust import devices
-from jaxrobust.arrays import take_rows
+from jaxrobust.compiler.options import tuned_jit
+from jaxrobust.core.rows import padded, round_up, take_rows
+from jaxrobust.runtime import devices
 from jaxrobust.threats import Threat
 from jaxrobust.training.step import Recipe, TrainState, train_step
 
@@ -32,13 +33,12 @@ class Trainer:
         mesh, batch = self._mesh, (x, y, threat)
         if mesh is not None:
             # Arrays can only be sent in equal shares. The step drops the extra rows again.
-            rows = np.arange(len(x) + -len(x) % mesh.size) % len(x)
-            batch = devices.place(take_rows(batch, rows), mesh, devices.ROWS)
+            batch = devices.place(padded(batch, round_up(len(x), mesh.size)), mesh, devices.ROWS)
         self.state, loss = _step(mesh, len(x), self.state, self._recipe, batch, self._seed)
         return loss
 
 
-@partial(devices.tuned_jit, static_argnums=(0, 1))
+@partial(tuned_jit, static_argnums=(0, 1))
 def _step(
     mesh: Mesh | None, count: int, state: TrainState, recipe: Recipe, batch: Any, seed: Array
 ) -> tuple[TrainState, Array]:

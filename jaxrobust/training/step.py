@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jaxtyping import PyTree, Real
 
-from jaxrobust.model import evaluation_view
-from jaxrobust.precision import in_bfloat16
-from jaxrobust.routing import routed
+from jaxrobust.compiler.routing import Routed
+from jaxrobust.core.shapes import Inputs, RandomKey, Scalar
+from jaxrobust.models.adapters import evaluation_view
+from jaxrobust.models.precision import in_bfloat16
 from jaxrobust.training.objectives import Objective
 from jaxrobust.transforms import Transform
 
@@ -26,8 +28,8 @@ class TrainState:
     params: nnx.State
     statistics: nnx.State
     streams: nnx.State
-    optimizer_state: Any
-    step: Array
+    optimizer_state: optax.OptState
+    step: Scalar
 
     @classmethod
     def create(cls, net: nnx.Module, optimizer: optax.GradientTransformation) -> "TrainState":
@@ -72,8 +74,12 @@ class Recipe:
 
 @jax.jit
 def train_step(
-    state: TrainState, recipe: Recipe, x: Array, y: Any, key: Array
-) -> tuple[TrainState, Array]:
+    state: TrainState,
+    recipe: Recipe,
+    x: Inputs,
+    y: PyTree[Real[Array, "batch ..."]],
+    key: RandomKey,
+) -> tuple[TrainState, Scalar]:
     """Return the next state and the batch's loss. Draws depend only on `key` and the step."""
     step_key = jax.random.fold_in(key, state.step)
     objective_key, stream_key, augment_key = jax.random.split(step_key, 3)
@@ -92,7 +98,7 @@ def train_step(
         return loss, nnx.state(net, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
 
     params = nnx.to_pure_dict(state.params)
-    differentiate = jax.value_and_grad(routed(total_loss), has_aux=True)
+    differentiate = jax.value_and_grad(Routed(total_loss), has_aux=True)
     differentiate = in_bfloat16(differentiate) if recipe.bfloat16 else differentiate
     (loss, statistics), gradients = differentiate(params)
     updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(

@@ -9,12 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, PyTree
 
-from jaxrobust import checks
-from jaxrobust.arrays import take_rows
+from jaxrobust.core.rows import take_rows
+from jaxrobust.core.shapes import Box, RandomKey
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.threats import Linf
+from jaxrobust.threats import Linf, check_inputs
 from jaxrobust.transforms import images
+
+Example = Float[Array, "*features"]
+"""One input, with no batch axis."""
+TransformLike = Callable[[RandomKey, Example], Example]
+"""A `Transform`, or any `transform(key, one_input)` that takes all its randomness from the key."""
 
 # Enough calls to expose even a coin flip that ignores the key.
 _REPEATS = 20
@@ -32,16 +38,18 @@ class Transform(ABC):
         jax.tree_util.register_pytree_node(cls, lambda t: ((vars(t),), None), rebuild)
 
     @abstractmethod
-    def __call__(self, key: Array, x: Array) -> Array: ...
+    def __call__(self, key: RandomKey, x: Example) -> Example:
+        """Apply one random draw to one input."""
 
-    def check(self, x: np.ndarray) -> None:  # noqa: B027
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:  # noqa: B027
         """Refuse a batch that this would silently damage."""
 
-    def grid(self, points: int) -> Any:
+    def grid(self, points: int) -> PyTree:
         """Evenly spaced parameters for `apply`, along a leading axis."""
         raise InputError(f"{self} has no parameter grid")
 
-    def apply(self, parameters: Any, x: Array) -> Array:
+    def apply(self, parameters: PyTree, x: Example) -> Example:
+        """Apply the change that one row of `grid` describes."""
         raise InputError(f"{self} has no parameters to set")
 
     def settings(self) -> list[Any]:
@@ -58,7 +66,9 @@ class _Uniform(Transform):
     least: ClassVar[float] = -math.inf
     shape: ClassVar[tuple[int, ...]] = ()
 
-    def __init__(self, low: float, high: float | None = None, *, bounds: Any = (0.0, 1.0)) -> None:
+    def __init__(
+        self, low: float, high: float | None = None, *, bounds: Box | None = (0.0, 1.0)
+    ) -> None:
         if high is None:
             check_positive(f"the spread of {type(self).__name__}", low, zero=True)
             low, high = self._around_neutral(low)
@@ -72,16 +82,16 @@ class _Uniform(Transform):
     def __str__(self) -> str:
         return f"{self.name} uniform in [{self.low:g}, {self.high:g}]"
 
-    def __call__(self, key: Array, x: Array) -> Array:
+    def __call__(self, key: RandomKey, x: Example) -> Example:
         return self.apply(jax.random.uniform(key, self.shape, jnp.float32, self.low, self.high), x)
 
-    def apply(self, parameters: Any, x: Array) -> Array:
+    def apply(self, parameters: PyTree, x: Example) -> Example:
         return self.box.clip(type(self).function(x, parameters))
 
-    def check(self, x: np.ndarray) -> None:
-        checks.check_inputs(x, self.box)
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
+        check_inputs(x, self.box)
 
-    def grid(self, points: int) -> Any:
+    def grid(self, points: int) -> PyTree:
         axes = [np.linspace(self.low, self.high, points, dtype=np.float32)] * math.prod(self.shape)
         return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, *self.shape)
 
@@ -121,7 +131,7 @@ class Gamma(_Uniform):
 
     function, name, neutral, least = images.gamma, "gamma", 1.0, 1e-3
 
-    def check(self, x: np.ndarray) -> None:
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
         super().check(x)
         if x.min(initial=0) < 0:
             raise InputError(f"Gamma needs inputs of at least 0, got {x.min()!s}")
@@ -139,7 +149,7 @@ class Blur(_Uniform):
 class GaussianNoise(Transform):
     """Independent noise on every feature. Randomized smoothing trains with `bounds=None`."""
 
-    def __init__(self, sigma: float, *, bounds: Any = (0.0, 1.0)) -> None:
+    def __init__(self, sigma: float, *, bounds: Box | None = (0.0, 1.0)) -> None:
         check_positive("sigma", sigma, zero=True)
         self.sigma, self.box = np.float32(sigma), Linf(0, bounds)
 
@@ -147,17 +157,17 @@ class GaussianNoise(Transform):
         clipped = np.isfinite(self.box.lower).any() or np.isfinite(self.box.upper).any()
         return f"Gaussian noise with sigma {self.sigma:g}{', clipped' if clipped else ''}"
 
-    def __call__(self, key: Array, x: Array) -> Array:
+    def __call__(self, key: RandomKey, x: Example) -> Example:
         return self.box.clip(x + self.sigma * jax.random.normal(key, x.shape, jnp.float32))
 
-    def check(self, x: np.ndarray) -> None:
-        checks.check_inputs(x, self.box)
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
+        check_inputs(x, self.box)
 
 
 class Compose(Transform):
     """Apply transformations, or any `transform(key, x)`, in order, with independent draws."""
 
-    def __init__(self, *parts: Callable[[Array, Array], Array]) -> None:
+    def __init__(self, *parts: TransformLike) -> None:
         if not parts:
             raise InputError("Compose needs at least one transformation")
         self.parts = tuple(map(_as_transform, parts))
@@ -165,21 +175,21 @@ class Compose(Transform):
     def __str__(self) -> str:
         return ", then ".join(map(str, self.parts))
 
-    def __call__(self, key: Array, x: Array) -> Array:
+    def __call__(self, key: RandomKey, x: Example) -> Example:
         for part, part_key in zip(self.parts, jax.random.split(key, len(self.parts)), strict=True):
             x = part(part_key, x)
         return x
 
-    def apply(self, parameters: Any, x: Array) -> Array:
+    def apply(self, parameters: PyTree, x: Example) -> Example:
         for part, own in zip(self.parts, parameters, strict=True):
             x = part.apply(own, x)
         return x
 
-    def check(self, x: np.ndarray) -> None:
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
         for part in self.parts:
             part.check(x)
 
-    def grid(self, points: int) -> Any:
+    def grid(self, points: int) -> PyTree:
         grids = [part.grid(points) for part in self.parts]
         sizes = [len(jax.tree.leaves(grid)[0]) for grid in grids]
         choices = np.indices(sizes).reshape(len(sizes), -1)
@@ -190,7 +200,7 @@ class Compose(Transform):
 
 
 class _Custom(Transform):
-    def __init__(self, fn: Callable[[Array, Array], Array]) -> None:
+    def __init__(self, fn: TransformLike) -> None:
         # A new closure each time: a cached trace would keep the values that `fn` closed over.
         self.fn = jax.tree_util.Partial(lambda key, x: fn(key, x))
         # As a key, the name is part of the pytree's structure and not a leaf.
@@ -199,10 +209,10 @@ class _Custom(Transform):
     def __str__(self) -> str:
         return f"the draws of {next(iter(self.name))}"
 
-    def __call__(self, key: Array, x: Array) -> Array:
+    def __call__(self, key: RandomKey, x: Example) -> Example:
         return self.fn(key, x)
 
-    def check(self, x: np.ndarray) -> None:
+    def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
         for one in jnp.asarray(x[:1]):
             first, *again = (self.fn(jax.random.key(0), one) for _ in range(_REPEATS))
             if not all(np.array_equal(first, other, equal_nan=True) for other in again):
@@ -227,7 +237,9 @@ BY_NAME: dict[str, Callable[..., Transform]] = {
 }
 
 
-def checked_transform(transform: Any, x: np.ndarray) -> Transform:
+def checked_transform(
+    transform: TransformLike, x: Float[np.ndarray, " batch *features"]
+) -> Transform:
     """A built-in transformation or a user's function, as a pytree that suits the batch `x`."""
     transform = _as_transform(transform)
     transform.check(x)

@@ -7,48 +7,55 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.ndimage import map_coordinates
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Float, Real
 
 from jaxrobust.errors import InputError
+
+Image = Float[Array, "*shape"]
+"""One image: (height, width), or (height, width, channels)."""
+Parameter = Real[ArrayLike, ""]
+"""One number, which may be traced."""
 
 # The blur's kernel folds back at the borders this many times each way, enough for sigma <= size.
 _FOLDS = 3
 
 
-def rotate(x: Array, degrees: ArrayLike) -> Array:
-    """Anticlockwise."""
+def rotate(x: Image, degrees: Parameter) -> Image:
+    """Turn anticlockwise about the centre."""
     rows, columns = _centred_grid(x)
     sine, cosine = jnp.sin(jnp.radians(degrees)), jnp.cos(jnp.radians(degrees))
     return _resample(x, cosine * rows + sine * columns, cosine * columns - sine * rows)
 
 
-def translate(x: Array, pixels: ArrayLike) -> Array:
-    """By (down, right)."""
+def translate(x: Image, pixels: Real[Array, " 2"] | tuple[float, float] | list[float]) -> Image:
+    """Shift by (down, right)."""
     (rows, columns), (down, right) = _centred_grid(x), jnp.asarray(pixels)
     return _resample(x, rows - down, columns - right)
 
 
-def scale(x: Array, factor: ArrayLike) -> Array:
+def scale(x: Image, factor: Parameter) -> Image:
     """Enlarge the content, keeping the frame."""
     rows, columns = _centred_grid(x)
     return _resample(x, rows / factor, columns / factor)
 
 
-def brightness(x: Array, shift: ArrayLike) -> Array:
+def brightness(x: Image, shift: Parameter) -> Image:
+    """Add `shift` to every pixel."""
     return x + shift
 
 
-def contrast(x: Array, factor: ArrayLike) -> Array:
+def contrast(x: Image, factor: Parameter) -> Image:
     """Scale the distance from the mean of the whole image."""
     return x + (jnp.asarray(factor) - 1) * (x - jnp.mean(x))
 
 
-def gamma(x: Array, exponent: ArrayLike) -> Array:
+def gamma(x: Image, exponent: Parameter) -> Image:
+    """Raise every pixel to a power."""
     return jnp.power(x, exponent)
 
 
-def blur(x: Array, sigma: ArrayLike) -> Array:
-    """Gaussian, cut at 4 sigma, with reflecting borders so that they do not darken."""
+def blur(x: Image, sigma: Parameter) -> Image:
+    """A Gaussian blur, cut at 4 sigma, with reflecting borders so that they do not darken."""
     _check_image(x)
     down, across = (_blur_matrix(size, jnp.asarray(sigma)) for size in x.shape[:2])
     return jnp.einsum("ab,bc...,dc->ad...", down, x, across, precision="highest")

@@ -1,0 +1,1 @@
+"""Sound bounds on a model's outputs over a threat. `margins` is the way in."""

@@ -1,0 +1,1 @@
+"""What every layer uses: arrays with a row for each example, their shapes and their checks."""

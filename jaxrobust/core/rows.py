@@ -1,0 +1,75 @@
+"""Small helpers for arrays and pytrees with one row per example."""
+
+import hashlib
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+
+def per_row(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
+    """Shape a scalar, or one value per example, to broadcast against the batch `like`."""
+    return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
+
+
+def where_rows(mask: Array, chosen: T, otherwise: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(per_row(mask, a), a, b), chosen, otherwise)
+
+
+def take_rows(rows: Any, indices: Any) -> Any:
+    return jax.tree.map(lambda a: a[indices], rows)
+
+
+def padded(rows: T, size: int) -> T:
+    """Filled up to `size` rows by starting again, so that a fixed shape holds only real inputs."""
+
+    def fill(a: Any) -> Any:
+        return (jnp if isinstance(a, Array) else np).resize(a, (size, *a.shape[1:]))
+
+    return jax.tree.map(lambda a: a if len(a) == size else fill(a), rows)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def evenly_spaced(count: int, wanted: int) -> np.ndarray:
+    """At most `wanted` of `count` rows, spread so that sorted data is still represented."""
+    wanted = min(wanted, count)
+    return np.arange(wanted) * count // max(wanted, 1)
+
+
+def flat_rows(x: Array) -> Array:
+    return jax.lax.collapse(x, 1)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """On a CPU this is several times faster than a sum of products."""
+    return a.ravel() @ b.ravel()
+
+
+def example_keys(key: Array, indices: Array) -> Array:
+    """One key per example, so that its draws do not depend on the batch it is in."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def fold_keys(keys: Array, counter: Array | int) -> Array:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, counter)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fingerprint(arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(arrays):
+        is_key = jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf)
+        digest.update(str(array.shape).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,47 @@
+"""The arrays that public functions take and return, by type and shape.
+
+`batch` is the number of examples, `*features` the shape of one, and `classes` the model's width.
+A name that ends in `Like` also takes lists, and whatever else NumPy can read.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Key, Real, Shaped, UInt32
+
+Inputs = Float[Array, "batch *features"]
+"""A batch of examples, or of changes to them."""
+InputsLike = Shaped[ArrayLike, "batch *features"] | Sequence[object]
+"""A batch of examples. It is converted to float32."""
+Labels = Integer[Array, " batch"]
+"""A class for each example, counted from 0."""
+LabelsLike = Shaped[ArrayLike, "batch *encoding"] | Sequence[object]
+"""A class for each example: as a vector, a column or one-hot rows."""
+TargetLike = int | Shaped[ArrayLike, "..."] | Sequence[object]
+"""The class to aim for: one for all examples, or one for each."""
+Logits = Float[Array, "batch classes"]
+"""A score for each class. The largest is the prediction."""
+PerExample = Float[Array, " batch"]
+"""A number for each example."""
+Mask = Bool[Array, " batch"]
+"""A truth value for each example."""
+Counts = Integer[Array, " batch"]
+"""A whole number for each example."""
+Scalar = Real[Array, ""]
+"""One number."""
+Numbers = Real[ArrayLike, "..."] | Sequence[object]
+"""A number, or an array of them."""
+RandomKey = Key[Array, ""] | UInt32[Array, " 2"]
+"""From `jax.random.key`."""
+Keys = Key[Array, " batch"] | UInt32[Array, "batch 2"]
+"""A random key for each example."""
+
+
+Lengths = Float[Array, " #batch"] | Scalar
+"""A number for each example, or one for all."""
+Box = Sequence[Numbers | None] | Real[ArrayLike, "2 *shape"]
+"""`(lower, upper)`. Each is a number, an array that broadcasts to the inputs, or None."""
+
+
+Float64 = Float[np.ndarray, "..."]
+"""What statistics give, in the shape of their arguments."""

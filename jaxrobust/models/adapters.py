@@ -1,0 +1,169 @@
+"""From each framework's modules, and from plain functions, to a `Model`."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen, nnx
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxrobust.compiler.routing import Routed
+from jaxrobust.core.shapes import Numbers
+from jaxrobust.errors import InputError
+from jaxrobust.models.model import Model
+
+ModelLike = nnx.Module | Callable[..., Any]
+"""A `Model`, an NNX or Equinox module, or a function of a batch. `as_model` wraps the others."""
+
+_EVALUATION_FLAGS = {
+    "train": False,
+    "training": False,
+    "is_training": False,
+    "deterministic": True,
+    "use_running_average": True,
+}
+
+
+def as_model(net: ModelLike | linen.Module, params: PyTree = None) -> Model:
+    """Wrap a classifier, in evaluation mode, without changing it.
+
+    Args:
+        net: An NNX, linen or Equinox module, `fn(params, x)`, or `fn(x)`. An Equinox module is
+            written for one example, and the others for a batch.
+        params: A linen module's variables, an Equinox module's state if it has one, or `fn`'s.
+
+    Returns:
+        A snapshot of the classifier, which every function here takes.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxrobust as jrb
+        >>> model = jrb.as_model(lambda weights, x: x @ weights, 2 * jnp.eye(2))
+        >>> print(model(jnp.array([[1.0, 3.0]])))
+        [[2. 6.]]
+    """
+    if isinstance(net, Model | nnx.Module) and params is not None:
+        raise InputError(f"a {type(net).__name__} holds its own weights: pass no params")
+    if isinstance(net, Model):
+        return net
+    stock = _as_written(net, params)
+    return Model(Routed(stock.apply), stock.params)
+
+
+def _as_written(net: Any, params: Any) -> Model:
+    if isinstance(net, nnx.Module):
+        graph, state = nnx.split(evaluation_view(net))
+        return Model(_Nnx(graph), jax.tree.map(lambda leaf: leaf, state))
+    if isinstance(net, linen.Module):
+        if params is None:
+            raise InputError("a linen module needs its variables: as_model(module, variables)")
+        return Model(_Linen(net), params if "params" in params else {"params": params})
+    equinox = sys.modules.get("equinox")
+    if equinox is not None and isinstance(net, equinox.Module):
+        return _with_array_leaves(_call_equinox, (equinox.nn.inference_mode(net), params))
+    if any(base.__module__.startswith("torch.") for base in type(net).__mro__):
+        raise InputError("a PyTorch module has no JAX gradients, so as_model cannot wrap it")
+    if not callable(net):
+        raise InputError(f"expected a module or a function as the model, got {type(net).__name__}")
+    if params is not None:
+        return _with_array_leaves(net, params)
+    # A new closure each time: a cached trace would keep the weights that `net` closed over before.
+    return Model(lambda _, x: net(x), None)
+
+
+def with_normalization(model: ModelLike, mean: Numbers = 0.0, std: Numbers = 1.0) -> Model:
+    """Apply `(x - mean) / std` inside the model, so that eps and bounds stay in pixel units.
+
+    `mean` and `std` are each one number, or one for each channel.
+    """
+    model, mean, std = as_model(model), np.array(mean, np.float32), np.array(std, np.float32)
+    if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
+        raise InputError(f"mean must be finite and std positive, got {mean} and {std}")
+    return Model(_normalized, (model, mean, std))
+
+
+def _normalized(params: tuple[Model, Array, Array], x: Array) -> Array:
+    model, mean, std = params
+    if np.broadcast_shapes(x.shape, mean.shape, std.shape) != x.shape:
+        raise InputError(
+            f"mean and std have {max(mean.size, std.size)} values, for inputs of {x.shape[1:]}"
+        )
+    return model.apply(model.params, (x - mean) / std)
+
+
+def evaluation_view(net: nnx.Module) -> nnx.Module:
+    """The same weights with dropout off and batch norm on its running statistics."""
+    view = nnx.view(net, deterministic=True, use_running_average=True, raise_if_not_found=False)
+    view.eval()
+    return view
+
+
+def mode_flags(module: Any, *, training: bool) -> dict[str, Any]:
+    """Values for arguments such as `train`, where the module takes them when called."""
+    accepted = inspect.signature(type(module).__call__).parameters
+    return {name: flag != training for name, flag in _EVALUATION_FLAGS.items() if name in accepted}
+
+
+@dataclass(frozen=True)
+class _Nnx:
+    graph: nnx.GraphDef
+
+    def __call__(self, state: nnx.State, x: Array) -> Array:
+        net = nnx.merge(self.graph, state, copy=True)
+        return net(x, **mode_flags(net, training=False))
+
+
+@dataclass(frozen=True)
+class _Linen:
+    module: linen.Module
+
+    def __call__(self, variables: Any, x: Array) -> Any:
+        with linen.intercept_methods(_evaluate_linen_layer):
+            return self.module.apply(variables, x, **mode_flags(self.module, training=False))
+
+
+def _evaluate_linen_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if context.method_name == "__call__":
+        if isinstance(layer, linen.Dropout):
+            return args[0] if args else kwargs["inputs"]
+        # The layer is a per-call copy, and linen refuses a flag in two places at once.
+        if isinstance(layer, linen.BatchNorm):
+            object.__setattr__(layer, "use_running_average", None)
+            return call(*args[:1], **{**kwargs, "use_running_average": True})
+        if isinstance(layer, linen.MultiHeadDotProductAttention):
+            object.__setattr__(layer, "deterministic", True)
+            return call(*args, **{**kwargs, "deterministic": None})
+    return call(*args, **kwargs)
+
+
+def _call_equinox(module_and_state: Any, x: Array) -> Array:
+    module, state = module_and_state
+    return jax.vmap(module if state is None else lambda one: module(one, state)[0])(x)
+
+
+@dataclass(frozen=True)
+class _Function:
+    """`fn(params, x)`, with the parts of `params` that are not arrays kept static."""
+
+    fn: Callable[[Any, Array], Array] = field(hash=False)
+    structure: Any
+    static_leaves: tuple[Any, ...]
+
+    def __call__(self, arrays: list[Any], x: Array) -> Array:
+        leaves = [s if a is None else a for a, s in zip(arrays, self.static_leaves, strict=True)]
+        return self.fn(jax.tree.unflatten(self.structure, leaves), x)
+
+
+def _with_array_leaves(fn: Callable[[Any, Array], Array], params: Any) -> Model:
+    leaves, structure = jax.tree.flatten(params)
+    # Python floats are weights too, except in Equinox, where they are settings such as a rate.
+    weight = Array | np.ndarray | np.generic
+    kinds = weight if fn is _call_equinox else weight | float
+    arrays = [leaf if isinstance(leaf, kinds) else None for leaf in leaves]
+    static = tuple(None if isinstance(leaf, kinds) else leaf for leaf in leaves)
+    return Model(_Function(fn, structure, static), arrays)

@@ -1,0 +1,1 @@
+"""The host side: checks, tasks, batches, devices, interruption and the files of a run."""

@@ -1,0 +1,129 @@
+"""The host driver: runs a compiled function over data in batches of one fixed shape."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxrobust.compiler import tracing
+from jaxrobust.core.rows import padded, round_up, take_rows
+from jaxrobust.errors import check_count
+from jaxrobust.models import Model
+from jaxrobust.runtime import devices
+
+# Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
+_BATCHES_IN_FLIGHT = 2
+# How many values a batch's widest layer may hold: within a CPU's cache, or a device's memory.
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**26
+
+
+def progress_bar(total: int, label: str, show: bool | None, unit: str = "example") -> tqdm:
+    """With `show` None the bar appears only on a terminal. Only the first process has one."""
+    disable = True if devices.process_index() else None if show is None else not show
+    return tqdm(total=total, desc=label, unit=unit, disable=disable, leave=False)
+
+
+def batch_size_for(model: Model, x: np.ndarray, count: int, asked: int | None) -> int:
+    """For a job of `count` inputs like `x`."""
+    # A larger batch is one more shape to compile, which pays off only for many inputs.
+    size = default_batch_size(model, x, large=count >= 1024) if asked is None else asked
+    return choose_batch_size(size, count)
+
+
+def default_batch_size(model: Model, x: np.ndarray, *, large: bool = False) -> int:
+    """The wider the model, the fewer inputs at once."""
+    values, most = _ACCELERATOR_VALUES, 512
+    if jax.default_backend() == "cpu":
+        values, most = _CPU_VALUES, 256 if large else 64
+    # Two rows, because some models fail on one.
+    pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
+    fitting = 2 * values // _widest(model, pair).size
+    return min(1 << max(fitting.bit_length() - 1, 3), most) * devices.local_count()
+
+
+def _widest_value(model: Model, x: jax.Array) -> jax.Array:
+    nodes = tracing.in_order(tracing.trace(model.apply, model.params, x).outputs)
+    return jax.numpy.zeros(max([x.size, *(node.type.size for node in nodes if node.moving)]))
+
+
+_widest = jax.jit(_widest_value).eval_shape
+
+
+def choose_batch_size(batch_size: int, count: int) -> int:
+    """Few examples get the next power of two, so that few shapes are ever compiled."""
+    check_count("batch_size", batch_size)
+    share = -(-count // devices.process_count())
+    return min(batch_size, 1 << max(share - 1, 0).bit_length())
+
+
+def each_batch(
+    fn: Callable[[Any], Any], rows: Any, size: int, label: str, progress: bool | None
+) -> Iterator[tuple[slice, Any]]:
+    """Apply `fn` to `rows`, a pytree of host arrays; yield each batch's place and per-row results.
+
+    A short last batch is padded, so it compiles nothing new.
+    """
+    count, size = len(jax.tree.leaves(rows)[0]), round_up(size, devices.local_count())
+
+    def run(start: int) -> Any:
+        return fn(padded(take_rows(rows, slice(start, start + size)), size))
+
+    starts = range(0, count, size)
+    with progress_bar(count, label, progress) as bar:
+        for start, batch in zip(starts, overlapped(run, starts), strict=True):
+            real = min(size, count - start)
+            yield slice(start, start + real), take_rows(batch, slice(real))
+            bar.update(real)
+
+
+def map_batches(
+    fn: Callable[[Any], Any], rows: Any, size: int, label: str, progress: bool | None
+) -> Any:
+    """The results of `each_batch`, gathered on the host."""
+    count, results = len(jax.tree.leaves(rows)[0]), None
+
+    def allocate(batch: Any) -> Any:
+        return jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), batch)
+
+    if count == 0:
+        return allocate(fn(padded(rows, round_up(size, devices.local_count()))))
+    for place, batch in each_batch(fn, rows, size, label, progress):
+        results = allocate(batch) if results is None else results
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
+            whole[place] = part
+    return results
+
+
+def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`fn(item)` on the host for each item in order. Processes take the items in turn."""
+    items, lengths = iter(items), deque[int]()
+
+    def own_items() -> Iterator[Any]:
+        while turn := list(itertools.islice(items, devices.process_count())):
+            lengths.append(len(turn))
+            yield turn[min(devices.process_index(), len(turn) - 1)]
+
+    for result in _ahead(fn, own_items()):
+        yield from devices.from_every_process(result)[: lengths.popleft()]
+
+
+def _ahead(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Like `map`, with a bounded number of calls under way at once."""
+    run = devices.with_callers_settings(lambda item: jax.device_get(fn(item)))
+    waiting: deque[Future[Any]] = deque()
+    pool = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+    try:
+        for item in items:
+            waiting.append(pool.submit(run, item))
+            if len(waiting) > _BATCHES_IN_FLIGHT:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        # A compiled call cannot be stopped, and Ctrl-C should not wait for it.
+        pool.shutdown(wait=False, cancel_futures=True)

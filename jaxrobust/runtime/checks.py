@@ -1,0 +1,49 @@
+"""Checks on a model that would otherwise give a misleading result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.errors import TraceContextError
+from jax import Array
+
+from jaxrobust.errors import InputError, first_line
+from jaxrobust.models import Model
+from jaxrobust.models.heads import refusals
+
+
+def check_model(model: Model, x: np.ndarray) -> int:
+    """Refuse a model that is not a fixed map from each example to logits; return its classes."""
+    first, last = (x[0], x[-1]) if len(x) else np.zeros((2, *x.shape[1:]), np.float32)
+    try:
+        logits = np.asarray(jax.block_until_ready(_probe(model, first, last)))
+    except InputError:
+        raise
+    except TraceContextError as error:
+        raise InputError(
+            "the model changes a module's state when called: pass the module itself to as_model"
+        ) from error
+    except jax.errors.JAXTypeError as error:
+        raise InputError(f"the model is not a JAX function: {first_line(error)}") from error
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the model fails on examples of shape {x.shape[1:]}: {first_line(error)}"
+        ) from error
+    if len(x) == 0:
+        return logits.shape[-1]
+    if not np.isfinite(logits).all():
+        raise InputError("the model returns NaN or infinity on clean inputs: check its weights")
+    if np.ptp(logits, axis=1).max() > 1e-4 * np.abs(logits).max() + 1e-6:
+        raise InputError(
+            "the model's output for an example varies between calls or with the rest of the batch: "
+            "turn off noise, dropout and batch statistics"
+        )
+    refusals.check_values(model.apply, model.params, np.stack([first, last]), logits)
+    return logits.shape[-1]
+
+
+@jax.jit
+def _probe(model: Model, a: Array, b: Array) -> Array:
+    """Logits of two examples, each from three positions in two different batches."""
+    with jax.default_matmul_precision("highest"):
+        one, other = model(jnp.stack([a, a, b])), model(jnp.stack([b, b, a]))
+    return jnp.stack([one.at[2].set(other[2]), other.at[2].set(one[2])])

@@ -1,0 +1,169 @@
+"""A checked job, and the one way in which its rows reach compiled code."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrobust.attacks.base import Attack, AttackResult, solve
+from jaxrobust.attacks.staged import Stage
+from jaxrobust.compiler import tracing
+from jaxrobust.core.checks import check_labels, check_target
+from jaxrobust.core.rows import example_keys
+from jaxrobust.errors import check_seed
+from jaxrobust.models import Model, as_model, precision
+from jaxrobust.models.model import exact_logits
+from jaxrobust.runtime import devices
+from jaxrobust.runtime.batching import batch_size_for, each_batch, map_batches
+from jaxrobust.runtime.checks import check_model
+from jaxrobust.threats import Threat, check_inputs
+
+# The few survivors of an attack get batches this small, so that little of their work is padding.
+_SMALL_BATCH, _FEW_SURVIVORS = 16, 48
+
+
+class Batch(NamedTuple):
+    """Everything in a task that has one row per example."""
+
+    index: Any
+    x: Any
+    y: Any
+    target: Any
+    threat: Threat
+
+    def keys(self, seed: Any = 0) -> Array:
+        return example_keys(jax.random.key(seed), self.index)
+
+
+RowsFunction = Callable[[Model, Batch], Any]
+
+
+class Attacked(NamedTuple):
+    """One batch of one of a stage's runs."""
+
+    run: int
+    rows: np.ndarray
+    found: AttackResult
+    flat: np.ndarray
+    """Which survived at a point with no gradient."""
+
+
+@dataclass(frozen=True)
+class _Version:
+    apply: Callable[[Any, Array], Array]
+    computation: str
+
+    def __call__(self, params: Any, x: Array) -> Array:
+        return self.apply(params, x)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model, data and threat that have passed every check."""
+
+    model: Model
+    x: np.ndarray
+    y: np.ndarray
+    target: np.ndarray | None
+    threat: Threat
+    classes: int
+    seed: int
+    computation: str | None = None
+    """After `afresh`, a hash of the model's operations and of all that it closes over."""
+
+    @classmethod
+    def of(
+        cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
+    ) -> "Task":
+        check_seed(seed)
+        model, x = placed_model(model), check_inputs(x, threat)
+        classes = check_model(model, x)
+        y, target = check_labels(y, len(x), classes), check_target(target, len(x), classes)
+        devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
+        return cls(model, x, y, target, threat, classes, seed)
+
+    def afresh(self) -> "Task":
+        """For verdicts. Like jit, the rest would not notice a change to a function's globals."""
+        apply, params = self.model.apply, self.model.params
+        pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
+        with jax.default_matmul_precision("highest"):
+            digest = tracing.digest(tracing.trace(apply, params, pair))
+        return replace(self, model=Model(_Version(apply, digest), params), computation=digest)
+
+    def with_bfloat16_gradients(self) -> "Task":
+        return replace(self, model=precision.with_bfloat16_gradients(self.model))
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        """Of inputs like the task's."""
+        return all_logits(self.model, x, self.batch_size(None))
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        target = None if self.target is None else self.target[rows]
+        threat = self.threat.take(rows, self.x.shape)
+        return Batch(rows.astype(np.int32), self.x[rows], self.y[rows], target, threat)
+
+    def batch_size(self, asked: int | None, survivors: int | None = None) -> int:
+        """For all of the rows, or for that many of them."""
+        count = len(self.x) if survivors is None or asked is not None else survivors
+        size = batch_size_for(self.model, self.x, count, asked)
+        few = asked is None and count <= _FEW_SURVIVORS and count < len(self.x)
+        return min(size, _SMALL_BATCH) if few else size
+
+    def each(
+        self, fn: RowsFunction, rows: np.ndarray, size: int, label: str, progress: bool | None
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """Yield some of `rows` at a time, with `fn(model, batch)` for them."""
+        batches = each_batch(
+            lambda part: fn(self.model, self.batch(part)), rows, size, label, progress
+        )
+        return ((rows[place], results) for place, results in batches)
+
+    def map(self, fn: RowsFunction, size: int, label: str, progress: bool | None) -> Any:
+        """`fn(model, batch)` for all of the rows."""
+        rows = np.arange(len(self.x))
+        return map_batches(
+            lambda part: fn(self.model, self.batch(part)), rows, size, label, progress
+        )
+
+    def attack_survivors(
+        self,
+        stage: Stage,
+        survivors: Callable[[int], np.ndarray],
+        batch_size: int | None,
+        progress: bool | None,
+    ) -> Iterator[Attacked]:
+        """Give each run of `stage` the rows `survivors(run)`, once the last run is recorded."""
+        size = self.batch_size(batch_size, len(survivors(stage.runs - 1)))
+        for run in range(stage.runs):
+            if len(waiting := survivors(run)):
+                solve_run = partial(_solve_run, stage.attack, np.uint32(self.seed), run)
+                for rows, results in self.each(solve_run, waiting, size, stage.name, progress):
+                    yield Attacked(run, rows, *results)
+
+
+def placed_model(model: Any) -> Model:
+    """With its weights copied to each local device once, rather than with every batch."""
+    return devices.place(as_model(model), devices.local_mesh())
+
+
+def all_logits(model: Model, x: np.ndarray, size: int) -> np.ndarray:
+    return map_batches(lambda batch: _batch_logits(model, batch), x, size, "predict", False)
+
+
+_batch_logits = devices.split_rows(exact_logits)
+
+
+def _solve_run(attack: Attack, seed: Any, run: int, model: Model, batch: Batch) -> Any:
+    return _solve_batch((attack, model, seed, run), batch)
+
+
+@devices.split_rows
+def _solve_batch(
+    common: tuple[Attack, Model, Any, int], batch: Batch
+) -> tuple[AttackResult, Array]:
+    attack, model, seed, run = common
+    return solve(attack, model, batch.x, batch.y, batch.target, batch.threat, batch.keys(seed), run)
