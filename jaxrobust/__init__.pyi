@@ -28,9 +28,9 @@ from .io.models import save_net as save_net
 from .models import Model as Model
 from .models import as_model as as_model
 from .models import with_normalization as with_normalization
-from .runtime.evaluate import accuracy as accuracy
-from .runtime.evaluate import predict as predict
-from .runtime.evaluate import run_attack as run_attack
+from .runtime import accuracy as accuracy
+from .runtime import predict as predict
+from .runtime import run_attack as run_attack
 from .threats import L1 as L1
 from .threats import L2 as L2
 from .threats import Linf as Linf

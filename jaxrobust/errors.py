@@ -1,6 +1,8 @@
 """The errors that jaxrobust raises on purpose, and checks on scalar settings."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,6 +53,23 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+@contextmanager
+def refusing(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Raise these kinds of error as `InputError`. After a colon comes the error's own message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        cause = f" {first_line(error)}" if problem.endswith(":") else ""
+        raise InputError(problem + cause) from error
+
+
+def check_counts(**counts: object) -> None:
+    for name, value in counts.items():
+        check_count(name, value)
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
@@ -71,3 +90,14 @@ def check_seed(seed: int) -> None:
     check_count("seed", seed, 0)
     if seed >= 2**32:
         raise InputError(f"seed must be below 2**32, got {seed}")
+
+
+@contextmanager
+def keeping(results: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
+    """On Ctrl-C raise `Interrupted`, with the `partial` and `finished` that `results` gives."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        stop = Interrupted("interrupted: the results so far are in this error's .partial")
+        stop.partial, stop.finished = results()
+        raise stop from error

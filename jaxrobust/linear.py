@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Real
+from jaxtyping import Array, Float, Real
 
 from jaxrobust.core.rows import flat_rows, per_row
 from jaxrobust.core.shapes import Inputs, PerExample, Scalar

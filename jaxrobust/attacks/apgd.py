@@ -15,7 +15,7 @@ from jaxrobust.attacks.pgd import Best
 from jaxrobust.attacks.staged import Stage, StagedAttack, likely_rival
 from jaxrobust.core.rows import flat_rows, fold_keys, per_row, where_rows
 from jaxrobust.core.shapes import Counts, Inputs
-from jaxrobust.errors import check_choice, check_count
+from jaxrobust.errors import check_choice, check_count, check_counts
 from jaxrobust.threats import Threat, geometry
 
 # The first stretch between checkpoints, how much each is shorter than the last, and the shortest,
@@ -66,8 +66,7 @@ class APGD(StagedAttack):
     targets: int = 0
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("restarts", self.restarts)
+        check_counts(steps=self.steps, restarts=self.restarts)
         check_count("targets", self.targets, 0)
         check_choice("loss", self.loss, ("ce", "dlr"))
 

@@ -7,7 +7,7 @@ from jaxrobust.attacks.apgd import APGD
 from jaxrobust.attacks.fab import FABRun
 from jaxrobust.attacks.square import Square
 from jaxrobust.attacks.staged import Stage, StagedAttack
-from jaxrobust.errors import check_count
+from jaxrobust.errors import check_counts
 from jaxrobust.threats import Threat
 
 # In L1 the reference moves runs from APGD-T to APGD-CE.
@@ -41,8 +41,7 @@ class AutoAttack(StagedAttack):
     queries: int = 5000
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_count(name, value)
+        check_counts(**vars(self))
 
     def stages(self, threat: Threat, classes: int, *, targeted: bool) -> list[Stage]:
         targets = 1 if targeted else min(self.targets, classes - 1)

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 from jaxrobust.attacks import masking
 from jaxrobust.core.checks import check_labels, check_target
@@ -30,13 +29,9 @@ from jaxrobust.core.shapes import (
 )
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
-from jaxrobust.models import Model, ModelLike, as_model
-from jaxrobust.models.model import exact_logits
-from jaxrobust.models.predictions import achieved
+from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits
 from jaxrobust.models.searchable import Searchable, searchable
-from jaxrobust.threats import Threat, check_finite_eps, check_inputs
-from jaxrobust.threats.checks import check_threat, is_in_box
-from jaxrobust.threats.units import Units
+from jaxrobust.threats import Threat, Units, check_finite_eps, check_inputs, check_threat, is_in_box
 
 Scorer = Callable[[Inputs], tuple[PerExample, Mask]]
 """From a batch of inputs to the value to maximise, and whether the goal is met."""
@@ -234,9 +229,8 @@ def solve(
 
 
 def _voided(result: AttackResult, rows: Array) -> AttackResult:
-    x_adv, distance = (
-        jnp.where(per_row(rows, a), jnp.nan, a) for a in (result.x_adv, result.distance)
-    )
+    x_adv = jnp.where(per_row(rows, result.x_adv), jnp.nan, result.x_adv)
+    distance = jnp.where(rows, jnp.nan, result.distance)
     return AttackResult(x_adv, result.success | rows, distance, result.queries)
 
 

@@ -1,7 +1,7 @@
 """What minimum-norm attacks share: finding a near decision boundary and landing just past it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,10 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks.base import Attack, Problem, Scorer, finite, value_and_gradient
-from jaxrobust.core.rows import flat_rows, per_row, where_rows
+from jaxrobust.core.rows import flat_rows, where_rows
+from jaxrobust.losses import split_logits
 from jaxrobust.threats import Threat
 
-# The last segment is halved this often, to a thousandth of its length.
-BISECTIONS = 10
 # Each costs a gradient, and a class with a lower logit seldom has the nearest boundary.
 _RIVALS_RANKED = 9
 # How far past the boundary an example must lie, relative to the terms that make up its logits.
@@ -48,6 +47,9 @@ class Nearest(NamedTuple):
 @dataclass(frozen=True)
 class Boundary:
     """A problem whose successes have enough margin to survive rounding in another batch."""
+
+    BISECTIONS: ClassVar[int] = 10
+    """The last segment is halved this often, to a thousandth of its length."""
 
     problem: Problem
     slack: Array
@@ -84,17 +86,16 @@ class Boundary:
         def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             inside, beyond = ends
             middle = (inside + beyond) / 2
-            return where_rows(
-                self.crossed(self.problem.model(middle)), (inside, middle), (middle, beyond)
-            )
+            crossed = self.crossed(self.problem.model(middle))
+            return where_rows(crossed, (inside, middle), (middle, beyond))
 
-        return lax.fori_loop(0, BISECTIONS, halve, (inside, beyond))[1]
+        return lax.fori_loop(0, self.BISECTIONS, halve, (inside, beyond))[1]
 
 
 def rank_rivals(problem: Problem, threat: Threat) -> Array:
     """Up to nine likely wrong classes, (rivals, N), the nearest first by the linearised model."""
     logits, pull_back = jax.vjp(problem.model, problem.x)
-    own, others = losses.split_logits(logits, problem.y)
+    own, others = split_logits(logits, problem.y)
     scores, rivals = lax.top_k(others, min(_RIVALS_RANKED, logits.shape[1] - 1))
 
     def slope(rival: Array) -> Array:
@@ -107,17 +108,4 @@ def rank_rivals(problem: Problem, threat: Threat) -> Array:
 
 def against(rival: Array) -> losses.Loss:
     """The loss that is positive once the class `rival` beats the label."""
-    return lambda logits, y: (
-        losses.split_logits(logits, rival)[0] - losses.split_logits(logits, y)[0]
-    )
-
-
-def linear_distance(threat: Threat, x: Array, margin: Array, gradient: Array) -> Array:
-    """The distance that would close `margin` if the model were linear; 0 where it is flat."""
-    distance = jnp.abs(margin) / threat.slope(gradient, x)
-    return jnp.where(jnp.isfinite(distance), distance, 0.0)
-
-
-def dot(a: Array, b: Array) -> Array:
-    """Row-wise inner products, shaped to broadcast against `a`."""
-    return per_row(flat_rows(a * b).sum(axis=1), a)
+    return lambda logits, y: split_logits(logits, rival)[0] - split_logits(logits, y)[0]

@@ -7,18 +7,11 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks.base import Problem, value_and_gradient
-from jaxrobust.attacks.boundary import (
-    BISECTIONS,
-    Boundary,
-    MinimumNormAttack,
-    Nearest,
-    against,
-    dot,
-)
+from jaxrobust.attacks.boundary import Boundary, MinimumNormAttack, Nearest, against
 from jaxrobust.attacks.staged import likely_rival
-from jaxrobust.core.rows import per_row, where_rows
+from jaxrobust.core.rows import per_row, row_products, where_rows
 from jaxrobust.core.shapes import Inputs
-from jaxrobust.errors import check_count
+from jaxrobust.errors import check_counts
 
 # The paper's alpha_max, eta and beta.
 _MOST_BIAS, _OVERSHOOT, _RETREAT = 0.1, 1.05, 0.9
@@ -47,8 +40,7 @@ class FAB(MinimumNormAttack):
     targets: int = 9
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("targets", self.targets)
+        check_counts(steps=self.steps, targets=self.targets)
 
     def search(self, problem: Problem) -> tuple[Inputs, int]:
         classes = problem.model(problem.x).shape[1]
@@ -60,7 +52,9 @@ class FAB(MinimumNormAttack):
             return _approach(own, runs, self.steps, nearest)
 
         nearest = lax.fori_loop(0, runs, run, Nearest.none(problem.x))
-        return boundary.bisect(problem.x, nearest.x), 1 + runs * 2 * self.steps + BISECTIONS
+        return boundary.bisect(
+            problem.x, nearest.x
+        ), 1 + runs * 2 * self.steps + boundary.BISECTIONS
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,7 @@ def _approach(boundary: Boundary, targets: int, steps: int, nearest: Nearest) ->
         current, nearest = state
         gain, _, gradient = value_and_gradient(boundary.objective(loss), current)
         lacking = boundary.slack - gain
-        lacking_at_x = lacking + dot(gradient, current - x).reshape(-1)
+        lacking_at_x = lacking + row_products(gradient, current - x).reshape(-1)
         from_here = threat.shortest_step(current, gradient, lacking)
         from_x = threat.shortest_step(x, gradient, lacking_at_x)
         near, far = threat.norm(from_here), threat.norm(from_x)

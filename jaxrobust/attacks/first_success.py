@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks.base import Problem, value_and_gradient
-from jaxrobust.attacks.boundary import BISECTIONS, Boundary, MinimumNormAttack, linear_distance
+from jaxrobust.attacks.boundary import Boundary, MinimumNormAttack
 from jaxrobust.attacks.pgd import Direction, take_step
 from jaxrobust.core.rows import where_rows
 from jaxrobust.core.shapes import Counts, Inputs
@@ -54,15 +54,14 @@ class FirstSuccess(MinimumNormAttack):
 
     def search(self, problem: Problem) -> tuple[Inputs, Counts]:
         x, threat, boundary = problem.x, problem.threat, Boundary.of(problem)
-        estimate = linear_distance(threat, x, boundary.margin + boundary.slack, boundary.gradient)
+        estimate = threat.linear_distance(x, boundary.margin + boundary.slack, boundary.gradient)
         first_length = jnp.minimum(estimate, jnp.minimum(threat.eps, threat.reach(x) / _BOX_PARTS))
         first_length /= _STEPS_TO_ESTIMATE
 
         def step(walk: _Walk) -> _Walk:
             _, done, gradient = value_and_gradient(boundary.objective(self.loss), walk.current)
-            length = first_length * _GROWTH ** jnp.float32(
-                jnp.minimum(walk.queries, _GROWING_STEPS)
-            )
+            grown = jnp.float32(jnp.minimum(walk.queries, _GROWING_STEPS))
+            length = first_length * _GROWTH**grown
             if self.step_size is not None:
                 length = jnp.full_like(length, self.step_size)
             local = threat.with_eps(length)
@@ -72,4 +71,6 @@ class FirstSuccess(MinimumNormAttack):
 
         start = _Walk(x, x, jnp.zeros(len(x), bool), jnp.zeros(len(x), jnp.int32))
         walk = lax.while_loop(lambda w: jnp.any(~w.done & (w.queries < self.steps)), step, start)
-        return boundary.bisect(walk.before, walk.current), 1 + walk.queries + walk.done + BISECTIONS
+        return boundary.bisect(
+            walk.before, walk.current
+        ), 1 + walk.queries + walk.done + boundary.BISECTIONS

@@ -8,18 +8,10 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks.base import Problem, value_and_gradient
-from jaxrobust.attacks.boundary import (
-    BISECTIONS,
-    Boundary,
-    MinimumNormAttack,
-    Nearest,
-    against,
-    linear_distance,
-    rank_rivals,
-)
+from jaxrobust.attacks.boundary import Boundary, MinimumNormAttack, Nearest, against, rank_rivals
 from jaxrobust.core.rows import where_rows
 from jaxrobust.core.shapes import Inputs
-from jaxrobust.errors import check_count
+from jaxrobust.errors import check_counts
 
 # The first and last values of the cosine schedules, as shares of the current radius.
 _STEP_LENGTH = 1.0, 0.01
@@ -53,14 +45,13 @@ class FMN(MinimumNormAttack):
     rivals: int = 3
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("rivals", self.rivals)
+        check_counts(steps=self.steps, rivals=self.rivals)
 
     def search(self, problem: Problem) -> tuple[Inputs, int]:
         boundary, nearest = Boundary.of(problem), Nearest.none(problem.x)
         if problem.target is not None:
             nearest = _descend(boundary, losses.margin, nearest, self.steps)
-            return boundary.bisect(problem.x, nearest.x), 1 + self.steps + BISECTIONS
+            return boundary.bisect(problem.x, nearest.x), 1 + self.steps + boundary.BISECTIONS
         rivals = rank_rivals(problem, problem.threat)
         trials = min(self.rivals, len(rivals), self.steps // (2 * _FEWEST_TRIAL_STEPS))
         trials = trials if trials > 1 else 0
@@ -77,7 +68,9 @@ class FMN(MinimumNormAttack):
             return where_rows(better, (found, rival), state)
 
         best, _ = lax.fori_loop(0, trials + 1, run, (nearest, rivals[0]))
-        return boundary.bisect(problem.x, best.x), 1 + len(rivals) + self.steps + BISECTIONS
+        return boundary.bisect(problem.x, best.x), 1 + len(
+            rivals
+        ) + self.steps + boundary.BISECTIONS
 
 
 class _Ball(NamedTuple):
@@ -97,7 +90,7 @@ def _descend(boundary: Boundary, loss: losses.Loss, start: Nearest, steps: Array
         nearest = nearest.update(problem, x_adv, success)
         cosine = (1 + jnp.cos(jnp.pi * jnp.float32(index / steps))) / 2
         length, change = (end + (top - end) * cosine for top, end in (_STEP_LENGTH, _RADIUS_CHANGE))
-        remaining = linear_distance(threat, x_adv, boundary.slack - gain, gradient)
+        remaining = threat.linear_distance(x_adv, boundary.slack - gain, gradient)
         # Until the first success, overshoot the linearised boundary: coming back from outside
         # meets ReLUs that are off near the input.
         remaining = jnp.where(jnp.isfinite(nearest.distance), 0.0, 2 * remaining)

@@ -11,19 +11,10 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks.base import Problem, value_and_gradient
-from jaxrobust.attacks.boundary import (
-    BISECTIONS,
-    Boundary,
-    MinimumNormAttack,
-    Nearest,
-    against,
-    dot,
-    linear_distance,
-    rank_rivals,
-)
-from jaxrobust.core.rows import per_row, where_rows
+from jaxrobust.attacks.boundary import Boundary, MinimumNormAttack, Nearest, against, rank_rivals
+from jaxrobust.core.rows import per_row, row_products, where_rows
 from jaxrobust.core.shapes import Inputs
-from jaxrobust.errors import check_count
+from jaxrobust.errors import check_counts
 from jaxrobust.threats import L2, Threat
 
 # Past moves that shape the next direction. Each costs two more copies of the batch.
@@ -59,12 +50,11 @@ class LBFGS(MinimumNormAttack):
     searches: int = 10
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("searches", self.searches)
+        check_counts(steps=self.steps, searches=self.searches)
 
     def search(self, problem: Problem) -> tuple[Inputs, int]:
         boundary, box = Boundary.of(problem), L2(bounds=problem.threat.bounds)
-        queries = 1 + self.searches * self.steps + BISECTIONS
+        queries = 1 + self.searches * self.steps + boundary.BISECTIONS
         loss: losses.Loss = losses.log_odds
         if problem.target is None:
             rivals = rank_rivals(problem, box)
@@ -95,7 +85,7 @@ class _PenaltySearch:
 
     def init(self) -> _PenaltyState:
         boundary, x = self.boundary, self.boundary.problem.x
-        distance = linear_distance(self.box, x, boundary.margin + boundary.slack, boundary.gradient)
+        distance = self.box.linear_distance(x, boundary.margin + boundary.slack, boundary.gradient)
         # On a linear model, half this weight puts the minimum on the boundary.
         weight = jnp.nan_to_num(4 * distance / self.box.slope(boundary.gradient, x), posinf=0.0)
         too_low, enough = jnp.zeros_like(weight), jnp.full_like(weight, jnp.inf)
@@ -110,15 +100,14 @@ class _PenaltySearch:
         between = jnp.sqrt(too_low) * jnp.sqrt(enough)
         weight = jnp.where(too_low > 0, between, enough / _WEIGHT_FACTOR)
         weight = jnp.where(jnp.isinf(enough), state.weight * _WEIGHT_FACTOR, weight)
-        return _PenaltyState(
-            end.at.x, weight, too_low, enough, state.nearest.or_nearer(end.nearest)
-        )
+        nearest = state.nearest.or_nearer(end.nearest)
+        return _PenaltyState(end.at.x, weight, too_low, enough, nearest)
 
     def _penalised(self, weight: Array, x_adv: Array) -> tuple[Array, Array]:
         """Szegedy's objective over 2c, so that its curvature starts from the identity."""
         gain, success = self.boundary.objective(self.loss)(x_adv)
         delta, loss = x_adv - self.boundary.problem.x, jax.nn.softplus(self.boundary.slack - gain)
-        return dot(delta, delta).reshape(-1) / 2 + weight * loss, success
+        return row_products(delta, delta).reshape(-1) / 2 + weight * loss, success
 
 
 class _Iterate(NamedTuple):
@@ -148,10 +137,8 @@ class _Descent:
 
     def init(self, x: Array) -> _DescentState:
         """With no gradient yet, the first step only evaluates the start."""
-        memory, ones = (
-            jnp.zeros((len(x), _MEMORY, *x.shape[1:]), x.dtype),
-            jnp.ones(len(x), x.dtype),
-        )
+        memory = jnp.zeros((len(x), _MEMORY, *x.shape[1:]), x.dtype)
+        ones = jnp.ones(len(x), x.dtype)
         at = _Iterate(x, ones * jnp.inf, ones < 0, jnp.zeros_like(x), memory, memory)
         return _DescentState(at, ones, Nearest.none(x))
 
@@ -160,7 +147,7 @@ class _Descent:
         trial = self.box.clip(at.x + per_row(state.length, at.x) * _direction(at, self.box))
         value, success, gradient = value_and_gradient(self.to_minimise, trial)
         move, turn = trial - at.x, gradient - at.gradient
-        promised = jnp.minimum(dot(at.gradient, move).reshape(-1), 0)
+        promised = jnp.minimum(row_products(at.gradient, move).reshape(-1), 0)
         accepted = value <= at.value + _SUFFICIENT_DECREASE * promised
         moves = jnp.concatenate([move[:, None], at.moves[:, :-1]], axis=1)
         turns = jnp.concatenate([turn[:, None], at.turns[:, :-1]], axis=1)
@@ -175,11 +162,11 @@ def _direction(at: _Iterate, box: Threat) -> Array:
     direction, pairs = -at.gradient * free, []
     for index in range(_MEMORY):
         move, turn = at.moves[:, index] * free, at.turns[:, index] * free
-        curvature = dot(move, turn)
+        curvature = row_products(move, turn)
         inverse = jnp.where(curvature > 1e-30, 1 / curvature, 0.0)
-        share = inverse * dot(move, direction)
+        share = inverse * row_products(move, direction)
         direction -= share * turn
         pairs.append((move, turn, inverse, share))
     for move, turn, inverse, share in reversed(pairs):
-        direction += (share - inverse * dot(turn, direction)) * move
+        direction += (share - inverse * row_products(turn, direction)) * move
     return jnp.nan_to_num(direction, posinf=0.0, neginf=0.0)

@@ -1,6 +1,6 @@
 """Projected gradient descent (Madry et al., arXiv:1706.06083), and its presets."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxrobust import losses
 from jaxrobust.attacks.base import Attack, Problem, Scorer, value_and_gradient
 from jaxrobust.core.rows import fold_keys, per_row, where_rows
 from jaxrobust.core.shapes import Inputs, Keys
-from jaxrobust.errors import InputError, check_choice, check_count, check_positive
+from jaxrobust.errors import InputError, check_choice, check_counts, check_positive
 from jaxrobust.threats import Threat
 
 Direction = Literal["steepest", "sign", "gradient"]
@@ -67,8 +67,7 @@ class PGD(Attack):
     direction: Direction = "steepest"
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
-        check_count("restarts", self.restarts)
+        check_counts(steps=self.steps, restarts=self.restarts)
         check_choice("direction", self.direction, get_args(Direction))
         if self.step_size is not None and self.relative_step is not None:
             raise InputError("give step_size or relative_step, not both")
@@ -146,12 +145,5 @@ def IterativeSign(
     steps: int = 10, *, step_size: float | None = None, loss: losses.Loss = losses.log_odds
 ) -> PGD:
     """Sign steps of length eps / steps from the input: enough to train, too weak to evaluate."""
-    check_count("steps", steps)
-    return PGD(
-        steps,
-        step_size=step_size,
-        relative_step=1 / steps if step_size is None else None,
-        random_start=False,
-        loss=loss,
-        direction="sign",
-    )
+    walk = PGD(steps, step_size=step_size, random_start=False, loss=loss, direction="sign")
+    return replace(walk, relative_step=1 / steps) if step_size is None else walk

@@ -89,16 +89,12 @@ class Square(Attack):
     ) -> Inputs:
         """The point to query at step `index`, from the best so far. Step 0 starts afresh."""
         initial, redraw = threat.variant("Square", **_FORMS)
-        axis, keys, eps = (
-            channel_axis(x),
-            fold_keys(keys, index),
-            jnp.broadcast_to(threat.eps, len(x)),
-        )
+        axis, keys = channel_axis(x), fold_keys(keys, index)
         change = jnp.moveaxis(current - x, axis, -1)
         pace = _PAPERS_QUERIES / max(self.queries, _SHORTEST) if self.rescale else 1
         halvings = jnp.sum(jnp.floor(jnp.float32(index - 1) * pace) > jnp.array(_HALVINGS))
         redraw = partial(redraw, share=self.initial_share / 2.0**halvings)
-        delta = change.reshape(len(x), *image_shape(change))
+        delta, eps = change.reshape(len(x), *image_shape(change)), threat.radius(x)
         delta = lax.cond(index == 0, jax.vmap(initial), jax.vmap(redraw), keys, delta, eps)
         return threat.project(x + jnp.moveaxis(delta.reshape(change.shape), -1, axis), x)
 
@@ -179,9 +175,8 @@ def _tiles(key: Array, delta: Array, eps: Array, order: float) -> Array:
     draws = jax.random.uniform(key, (height // sides[0] + 1, width // sides[1] + 1, channels + 1))
     draws = draws[rows[..., 0] // sides[0], columns[:, 0] // sides[1]]
     turn, size = draws[0, 0, -1] < 0.5, jnp.float32(jnp.array(sides))
-    bump, upper = _dipole(
-        jnp.float32(rows % sides[0]), jnp.float32(columns % sides[1]), size, turn, order
-    )
+    within = jnp.float32(rows % sides[0]), jnp.float32(columns % sides[1])
+    bump, upper = _dipole(*within, size, turn, order)
     pattern = _unit(jnp.where(upper, bump, -bump) * _signs(draws[..., :-1]), order, (0, 1, 2))
     # In L1 the pattern starts outside the ball, so that its projection is sparse.
     return pattern * (eps if order == 2 else jnp.maximum(2 * eps, _TILES**2 * channels))

@@ -48,9 +48,8 @@ class StagedAttack(Attack):
             candidate, spent = attack.search(replace(problem, run=index))
             candidate = problem.feasible(candidate)
             done = problem.achieved(problem.model(candidate))
-            return where_rows(
-                so_far.done, so_far, _Outcome(candidate, done, so_far.queries + spent)
-            )
+            outcome = _Outcome(candidate, done, so_far.queries + spent)
+            return where_rows(so_far.done, so_far, outcome)
 
         outcome = _Outcome(x, problem.achieved(logits), jnp.zeros(len(x), jnp.int32))
         targeted = problem.target is not None

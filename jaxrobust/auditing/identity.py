@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrobust.core.rows import evenly_spaced, padded
-from jaxrobust.runtime.tasks import Task
+from jaxrobust.runtime import Task
 
 _PROBES = 16
 

@@ -1,5 +1,7 @@
 """The audit's order of work: the cheapest way to decide an example comes first."""
 
+from functools import partial
+
 import numpy as np
 from jax import Array
 
@@ -13,12 +15,9 @@ from jaxrobust.certify.prover import Prover
 from jaxrobust.core.rows import flat_rows
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, UnsupportedOperation, check_count
-from jaxrobust.models import Model, ModelLike
-from jaxrobust.models.model import exact_logits
+from jaxrobust.models import Model, ModelLike, exact_logits
 from jaxrobust.models.searchable import has_steps, searchable
-from jaxrobust.runtime import devices
-from jaxrobust.runtime.files import PathLike
-from jaxrobust.runtime.tasks import Batch, Task
+from jaxrobust.runtime import Batch, PathLike, Task, devices
 from jaxrobust.threats import Threat, check_finite_eps
 
 _CHEAP = Stage("PGD", PGD(10))
@@ -85,9 +84,8 @@ def audit(
 
     def attack(stage: Stage) -> None:
         first = plan.index(stage.name)
-        runs = attacked.attack_survivors(
-            stage, lambda run: state.waiting(first + run), batch_size, progress
-        )
+        waiting = partial(state.waiting, first)
+        runs = attacked.attack_survivors(stage, waiting, batch_size, progress)
         for run, rows, found, _ in runs:
             state.record_attack(first + run, rows, found)
 

@@ -16,11 +16,9 @@ from jaxrobust.auditing import identity
 from jaxrobust.auditing.result import BROKEN, CERTIFIED, MISCLASSIFIED, UNDECIDED
 from jaxrobust.core.rows import evenly_spaced, fingerprint
 from jaxrobust.errors import InputError
-from jaxrobust.models import heads
-from jaxrobust.models.predictions import achieved
-from jaxrobust.runtime import devices
+from jaxrobust.models import achieved, heads
+from jaxrobust.runtime import Task, devices
 from jaxrobust.runtime.files import PathLike, claimed_checkpoint, read_metadata, write_atomically
-from jaxrobust.runtime.tasks import Task
 
 FORMAT_VERSION = 3
 _METADATA_KEY = "jaxrobust-audit"
@@ -39,8 +37,9 @@ class AuditProgress:
         self.margin = np.full(count, -np.inf, np.float32)
         self._lock = threading.Lock()
 
-    def waiting(self, step: int) -> np.ndarray:
-        return np.flatnonzero((self.verdicts == UNDECIDED) & (self.passed <= step))
+    def waiting(self, step: int, run: int = 0) -> np.ndarray:
+        """For the run of a stage that starts at `step` of the plan."""
+        return np.flatnonzero((self.verdicts == UNDECIDED) & (self.passed <= step + run))
 
     def record_attack(self, step: int, rows: np.ndarray, found: AttackResult) -> None:
         with self._lock:

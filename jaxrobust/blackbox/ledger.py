@@ -12,10 +12,9 @@ from scipy import special
 from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
 from jaxrobust.blackbox.teacher import Outputs, Teacher, TeacherFunction
 from jaxrobust.core.checks import check_labels, check_target
-from jaxrobust.errors import InputError, check_count, check_seed
-from jaxrobust.models.predictions import NO_CLASS, meets_goal
-from jaxrobust.runtime.batching import progress_bar
-from jaxrobust.runtime.interruption import keeping
+from jaxrobust.errors import InputError, check_count, check_seed, keeping
+from jaxrobust.models import NO_CLASS, meets_goal
+from jaxrobust.runtime import progress_bar
 from jaxrobust.threats import Linf, Threat, check_finite_eps, check_inputs
 
 # Stands in for the logarithm of zero when candidates are compared.
@@ -123,9 +122,8 @@ class Ledger:
         if (self.queries + np.bincount(rows, minlength=len(self.x)) > self.terms.max_queries).any():
             raise AssertionError("a search tried to pass max_queries")
         expected = np.full(len(rows), NO_CLASS) if expected is None else expected
-        logits = [
-            self._ask_once(rows[p], candidates[p], expected[p]) for p in self._parts(len(rows))
-        ]
+        parts = self._parts(len(rows))
+        logits = [self._ask_once(rows[part], candidates[part], expected[part]) for part in parts]
         return np.concatenate(logits) if logits else np.zeros((0, 0), np.float32)
 
     def has_transferred(self, row: int) -> bool:
@@ -133,7 +131,7 @@ class Ledger:
 
     def result(self, *, complete: bool = True) -> QueryResult:
         distance = np.where(self.success, self.threat.norm(self.best - self.x), np.float32(np.inf))
-        shape = (-1, *self.x.shape[1:])
+        points = [np.array([find.x for find in row], np.float32) for row in self.found]
         flags = [np.array([find.transferred for find in row], bool) for row in self.found]
         return QueryResult(
             x_adv=self.best,
@@ -143,9 +141,7 @@ class Ledger:
             attacked=self.attacked,
             transferred=np.array([row.any() for row in flags], bool),
             holdout_queries=self.holdout_queries,
-            examples=[
-                np.array([find.x for find in row], "f4").reshape(shape) for row in self.found
-            ],
+            examples=[row.reshape(-1, *self.x.shape[1:]) for row in points],
             examples_transferred=flags,
             students=self.students,
             diagnostics=self.diagnostics,
@@ -158,10 +154,8 @@ class Ledger:
         np.add.at(self.queries, rows, 1)
         self.bar.update(len(rows))
         logits, predicted = self.teacher(x)
-        fooled = meets_goal(
-            predicted, self.y[rows], None if self.target is None else self.goal[rows]
-        )
-        gains = self._gains(rows, logits)
+        target = None if self.target is None else self.target[rows]
+        fooled, gains = meets_goal(predicted, self.y[rows], target), self._gains(rows, logits)
         for i in np.flatnonzero(~np.isnan(logits).any(axis=1)):
             row = rows[i]
             if not self.success[row] and (fooled[i] or gains[i] > self.best_gain[row]):

@@ -10,7 +10,7 @@ from jaxrobust.attacks import PGD
 from jaxrobust.blackbox.groups import attack_student, propose
 from jaxrobust.blackbox.ledger import Ledger
 from jaxrobust.blackbox.student import Student
-from jaxrobust.errors import InputError, check_count
+from jaxrobust.errors import InputError, check_count, check_counts
 from jaxrobust.training import Distillation, Objective
 
 
@@ -39,8 +39,7 @@ class Published:
 
     def __post_init__(self) -> None:
         check_count("rounds", 1 if self.rounds is None else self.rounds)
-        check_count("candidates", self.candidates)
-        check_count("train_steps", self.train_steps)
+        check_counts(candidates=self.candidates, train_steps=self.train_steps)
         if not self.attack.random_start and self.candidates > 1:
             raise InputError("the attack needs a random start, or all candidates are the same")
 

@@ -16,11 +16,9 @@ from jaxrobust.blackbox.ledger import Ledger
 from jaxrobust.blackbox.results import Diagnostics
 from jaxrobust.core.rows import padded, round_up
 from jaxrobust.errors import InputError
-from jaxrobust.models import as_model
-from jaxrobust.models.model import jitted_logits
-from jaxrobust.models.predictions import NO_CLASS
+from jaxrobust.models import NO_CLASS, as_model, jitted_logits
 from jaxrobust.nets import FC
-from jaxrobust.runtime.checks import check_model
+from jaxrobust.runtime import check_model
 from jaxrobust.training import Objective, Recipe, TrainState, train_step
 
 Answered = tuple[np.ndarray, np.ndarray]  # inputs, and the teacher's logits
@@ -73,14 +71,11 @@ class Student:
         self, net: Any, holdout: Answered, targets: Answered, extra: int, seed: int
     ) -> None:
         x, logits = first = [np.concatenate(pair) for pair in zip(holdout, targets, strict=True)]
-        self.start = TrainState.create(
-            DefaultStudent(x, logits, nnx.Rngs(seed)) if net is None else net, _OPTIMIZER
-        )
+        net = DefaultStudent(x, logits, nnx.Rngs(seed)) if net is None else net
+        self.start = TrainState.create(net, _OPTIMIZER)
         self.kept = self.added = len(x)
         extra = max(min(extra, _MOST_BYTES // x[0].nbytes), 1)
-        self.x, self.logits = (
-            np.concatenate([a, np.zeros((extra, *a.shape[1:]), "f4")]) for a in first
-        )
+        self.x, self.logits = (np.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)) for a in first)
         self.restart()
 
     @property
@@ -137,9 +132,8 @@ _norm = jax.jit(lambda threat, delta: threat.norm(delta))
 
 def _in_fixed_batches(fn: Callable[[Any], Array], x: np.ndarray) -> np.ndarray:
     """On this process alone, since each makes its own queries."""
-    batches = padded(x, round_up(len(x), _PREDICTED_AT_ONCE)).reshape(
-        -1, _PREDICTED_AT_ONCE, *x.shape[1:]
-    )
+    size = _PREDICTED_AT_ONCE
+    batches = padded(x, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
     return np.concatenate([fn(batch) for batch in batches])[: len(x)]
 
 

@@ -11,11 +11,9 @@ from jax import Array, lax
 from jaxrobust import losses
 from jaxrobust.attacks.base import finite
 from jaxrobust.bounds import graph
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, tracing
 from jaxrobust.errors import UnsupportedOperation
-from jaxrobust.models import Model, heads
-from jaxrobust.models.predictions import achieved
+from jaxrobust.models import Model, achieved, heads
 from jaxrobust.threats import Threat
 
 # Two graphs of the same arithmetic agree far more closely than this share of their logits.
@@ -84,9 +82,8 @@ def check_same_arithmetic(model: Model, x: Any, batch_size: int) -> None:
 @jax.jit
 def _compare_rows(model: Model, x: Array) -> tuple[Array, Array]:
     """Whether rows mix, and whether the graph for a batch treats one unlike the graph for one."""
-    whole, single = (
-        graph.read_layers(head_for(model, len(rows), x), model.params, rows) for rows in (x, x[:1])
-    )
+    whole = graph.read_layers(head_for(model, len(x), x), model.params, x)
+    single = graph.read_layers(head_for(model, 1, x), model.params, x[:1])
 
     def blend(a: Array, b: Array) -> Array:
         """In place of a maximum, which would hide what lies behind it at most points."""

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxrobust.bounds import products
 from jaxrobust.bounds.rounding import DUST, FLOOR, UNIT, gamma
 from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler.tracing import Node, apply_to_data
 from jaxrobust.core.rows import is_traced
 from jaxrobust.errors import UnsupportedOperation
 
@@ -157,16 +157,9 @@ def _converts_exactly(node: Node) -> bool:
 def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
     name, boxes = node.operation, [_box(operand) for operand in operands]
     if name in tracing.MOVES | _EXTREMES and not _has_doubtful_index(node, operands):
-        lower, upper = (
-            node.apply(
-                *(
-                    box[end] if tracing.is_data(node, place) else operand.value
-                    for place, (box, operand) in enumerate(zip(boxes, operands, strict=True))
-                )
-            )
-            for end in range(2)
-        )
-        return lower, upper
+        indices = [operand.value for operand in operands]
+        lowers, uppers = zip(*boxes, strict=True)
+        return apply_to_data(node, lowers, indices), apply_to_data(node, uppers, indices)
     if name == "convert_element_type" and tracing.is_real(node):
         return _widened(node, boxes[0], _magnitude(boxes[0]), 1)
     if name == "convert_element_type" and node.type.dtype.kind in "iu":
@@ -177,9 +170,8 @@ def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
     if not (tracing.is_real(node) or node.type.dtype == bool):
         raise UnsupportedOperation(f"{name} of integers that were rounded from weights")
     if name in ("and", "or", "not") and node.type.dtype == bool:
-        return _extremes(
-            {"and": jnp.minimum, "or": jnp.maximum}.get(name, lambda x: 1 - x), operands
-        )
+        logic = {"and": jnp.minimum, "or": jnp.maximum}.get(name, lambda x: 1 - x)
+        return _extremes(logic, operands)
     if _tests_for_nan(node):
         return _extremes(lambda x: _compare(lax.ne, x, x), operands[:1])
     if name in ("eq", "ne") or _tests_for_zero(node):

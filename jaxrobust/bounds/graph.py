@@ -11,10 +11,9 @@ from jaxrobust.bounds import constants, layers
 from jaxrobust.bounds.constants import Constant
 from jaxrobust.bounds.layers import Affine, Layer, Maximum
 from jaxrobust.bounds.rules import translate
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, tracing
 from jaxrobust.errors import UnsupportedOperation
-from jaxrobust.models.heads.head import Head
+from jaxrobust.models.heads import Head
 
 _HARMLESS_EFFECTS = {"DebugEffect", "OrderedDebugEffect"}
 

@@ -109,9 +109,8 @@ class Intervals:
         if radius is not None and layer.row_norms is not None:
             reach = radius * layer.row_norms() * growth
             lower, upper = jnp.fmax(lower, anchor - reach), jnp.fmin(upper, anchor + reach)
-        radius = (
-            None if radius is None or layer.stretch is None else radius * layer.stretch * growth
-        )
+        stretch = layer.stretch
+        radius = None if radius is None or stretch is None else radius * stretch * growth
         if not self._rounding:
             return Interval(lower, upper, anchor, radius=radius)
         # Or XLA might compute the anchor twice, and round the two differently.

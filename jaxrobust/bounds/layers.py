@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.bounds.constants import Constant
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node
+from jaxrobust.compiler.pooling import windows
 from jaxrobust.core.rows import is_traced
 from jaxrobust.errors import UnsupportedOperation
 
@@ -89,21 +90,15 @@ def combination(
         return jnp.zeros(np.shape(constant.value), jnp.float32)
 
     if any(constant.ends for constant in constants):
-        doubt = of_constants(
-            lambda constant: constant.doubt if constant.ends else nothing(constant)
-        )
+        doubt = of_constants(lambda c: c.doubt if c.ends else nothing(c))
         fields["doubt"] = lambda *_: doubt
     if constants and fields.get("terms"):
         fields["offset"] = of_constants(lambda constant: jnp.abs(constant.real))
     smallest = min(math.prod(layer.shape) for layer in inputs)
     fields.setdefault("fan_out", math.ceil(math.prod(shape) / max(smallest, 1)))
-    return Affine(
-        shape,
-        inputs,
-        apply=with_constants(fn, operands, lambda constant: constant.real),
-        absolute=with_constants(unsigned, operands, nothing),
-        **fields,
-    )
+    apply = with_constants(fn, operands, lambda constant: constant.real)
+    absolute = with_constants(unsigned, operands, nothing)
+    return Affine(shape, inputs, apply=apply, absolute=absolute, **fields)
 
 
 def select(layer: Layer, fn: Callable[[Array], Array], fan_out: int = 1) -> Affine:
@@ -124,12 +119,8 @@ def minimum(shape: tuple[int, ...], a: Operand, b: Operand) -> Layer:
 def maximum(shape: tuple[int, ...], a: Any, b: Any) -> Layer:
     """At least one of the two is a layer."""
     a, b = (a, b) if isinstance(a, Layer) else (b, a)
-    a, b = (
-        select(v, partial(jnp.broadcast_to, shape=shape), math.prod(shape))
-        if isinstance(v, Layer) and v.shape != shape
-        else v
-        for v in (a, b)
-    )
+    spread = partial(select, fn=partial(jnp.broadcast_to, shape=shape), fan_out=math.prod(shape))
+    a, b = (spread(v) if isinstance(v, Layer) and v.shape != shape else v for v in (a, b))
     if isinstance(b, Constant) and not (b.ends or is_traced(b.value)):
         if not np.any(np.asarray(b.value)):
             return Maximum(shape, (a,))
@@ -151,12 +142,9 @@ def _tournament(layers: list[Layer]) -> Layer:
 def pool(node: Node, source: Layer) -> Layer:
     """One axis at a time. An edge value stands in for padding, which changes no maximum."""
     params, layer = node.params, source
-    geometry = zip(
-        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
-    )
     if {*params["base_dilation"], *params["window_dilation"]} != {1}:
         raise UnsupportedOperation("dilated max pooling")
-    for axis, (width, stride, (before, after)) in enumerate(geometry):
+    for axis, (width, (before, after), stride) in enumerate(windows(params)):
         if min(before, after) < 0 or max(before, after) >= width:
             raise UnsupportedOperation("max pooling with a window of padding alone")
         if (width, stride) != (1, 1):
@@ -181,13 +169,10 @@ def _edge_cell(axis: int, starts: np.ndarray, offset: int, x: Array) -> Array:
 
 def maximum_over_axes(node: Node, layer: Layer) -> Layer:
     axes = tuple(node.params["axes"])
-    layer = select(
-        layer, lambda x: jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *node.type.shape)
-    )
+    to_front = partial(jnp.moveaxis, source=axes, destination=range(len(axes)))
+    layer = select(layer, lambda x: to_front(x).reshape(-1, *node.type.shape))
     while (count := layer.shape[0]) > 1:
         # With an odd count the halves share their middle row.
-        half = math.ceil(count / 2)
-        layer = _tournament(
-            [select(layer, itemgetter(s)) for s in (slice(half), slice(-half, None))]
-        )
+        halves = slice(math.ceil(count / 2)), slice(count // 2, None)
+        layer = _tournament([select(layer, itemgetter(half)) for half in halves])
     return select(layer, itemgetter(0))

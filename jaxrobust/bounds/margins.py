@@ -41,9 +41,8 @@ def prove(model: Model, effort: Effort, goal: Array, x: Array, y: Array, threat:
     head = comparison.head_for(model, 1, x)
     with jax.default_matmul_precision("highest"):
         layers, ranges = read_layers(head, model.params, x[:1]), through_head.needs_ranges(head)
-        return lax.map(
-            lambda row: _Example.of(layers, *row).known(effort, goal, ranges), (x, y, threat)
-        )
+        examples = x, y, threat
+        return lax.map(lambda one: _Example.of(layers, *one).known(effort, goal, ranges), examples)
 
 
 def interval_margins(model: Model, x: Array, y: Array, threat: Threat) -> Array:

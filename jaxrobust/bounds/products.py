@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.routing import Routed
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, Routed, tracing
 from jaxrobust.errors import UnsupportedOperation
 
 _FULL_PRECISION = (lax.Precision.HIGHEST,) * 2
@@ -62,26 +60,18 @@ def _conv_by_taps(settings: Any, x: Array, kernel: Array) -> Array:
     """An accelerator's own convolution may be a Winograd or Fourier one, which errs differently."""
     params: Mapping[str, Any] = dict(settings)
     inputs, kernels, outputs = params["dimension_numbers"]
-    x, kernel, groups = (
-        x.transpose(inputs),
-        kernel.transpose(kernels),
-        params["feature_group_count"],
-    )
+    x, kernel = x.transpose(inputs), kernel.transpose(kernels)
+    groups, strides = params["feature_group_count"], params["window_strides"]
     edges = zip(params["padding"], params["lhs_dilation"], strict=True)
     x = lax.pad(x, np.float32(0), [(0, 0, 0)] * 2 + [(*pads, gap - 1) for pads, gap in edges])
-    axes = zip(
-        x.shape[2:], kernel.shape[2:], params["rhs_dilation"], params["window_strides"], strict=True
-    )
+    axes = zip(x.shape[2:], kernel.shape[2:], params["rhs_dilation"], strides, strict=True)
     shifts = [
         [slice(tap * gap, length - (width - 1 - tap) * gap, step) for tap in range(width)]
         for length, width, gap, step in axes
     ]
     taps = jnp.stack([x[:, :, *shift] for shift in itertools.product(*shifts)], axis=2)
     space = taps.shape[3:]
-    y = jnp.einsum(
-        "ngks,gok->ngos",
-        taps.reshape(len(x), groups, -1, math.prod(space)),
-        kernel.reshape(groups, len(kernel) // groups, -1),
-        precision=_FULL_PRECISION,
-    )
+    taps = taps.reshape(len(x), groups, -1, math.prod(space))
+    weights = kernel.reshape(groups, len(kernel) // groups, -1)
+    y = jnp.einsum("ngks,gok->ngos", taps, weights, precision=_FULL_PRECISION)
     return y.reshape(len(x), len(kernel), *space).transpose(np.argsort(outputs).tolist())

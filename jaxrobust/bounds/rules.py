@@ -13,8 +13,7 @@ from jaxrobust.bounds import layers, products
 from jaxrobust.bounds.constants import Constant
 from jaxrobust.bounds.layers import Affine, Layer
 from jaxrobust.bounds.rounding import FLOOR
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, tracing
 from jaxrobust.errors import UnsupportedOperation
 
 # From an operation, its operands and whether to allow for rounding. Some operand is a layer.
@@ -69,10 +68,8 @@ def _move(node: Node, operands: list[Any], _: bool) -> Affine:
         fields["stretch"] = 1.0
 
     def move(*data: Array) -> Array:
-        given = iter(data)
-        return apply(
-            *(indices[i].value if i in indices else next(given) for i in range(len(operands)))
-        )
+        given, places = iter(data), range(len(operands))
+        return apply(*(indices[i].value if i in indices else next(given) for i in places))
 
     data = [operand for place, operand in enumerate(operands) if place not in indices]
     for place, operand in enumerate(data):
@@ -85,9 +82,8 @@ def _unless_doubtful(layer: Layer, indices: list[Constant]) -> Affine:
     """`layer`, or anything at all if rounding could change an index that was found from weights."""
     certain = jnp.array([(i.ends[0] == i.ends[1]).all() for i in indices if i.ends]).all()
     doubt = jnp.full(layer.shape, jnp.where(certain, 0, jnp.inf), jnp.float32)
-    return layers.combination(
-        layer.shape, jnp.positive, jnp.positive, [layer], doubt=lambda _: doubt
-    )
+    same = jnp.positive
+    return layers.combination(layer.shape, same, same, [layer], doubt=lambda _: doubt)
 
 
 def _sum(node: Node, operands: list[Any], _: bool) -> Affine:

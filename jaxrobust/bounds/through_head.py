@@ -12,7 +12,7 @@ from scipy import special
 
 from jaxrobust.bounds.rounding import DUST
 from jaxrobust.errors import UnsupportedOperation
-from jaxrobust.models.heads.head import Head
+from jaxrobust.models.heads import Head
 from jaxrobust.models.heads.links import Link
 
 # Each platform has its own approximations of these functions. All are far closer than this.
@@ -175,9 +175,8 @@ def _elementwise(link: Link, known: Known, is_label: np.ndarray, sign: int) -> K
     apart = _apart(lower, upper, is_label, sign * link.sign)
     # Two values that have overflowed are equal.
     overflows = (np.isinf(ends) & np.isinf(ends[:, is_label][..., None])).any(axis=0)
-    return Known(
-        lower, upper, np.maximum(apart, np.where(overflows | np.isnan(gap), -math.inf, gap))
-    )
+    gap = np.where(overflows | np.isnan(gap), -math.inf, gap)
+    return Known(lower, upper, np.maximum(apart, gap))
 
 
 def _minus_max(link: Link, known: Known, is_label: np.ndarray) -> Known:

@@ -10,10 +10,9 @@ from jaxrobust.bounds.margins import Effort, Method
 from jaxrobust.certify.prover import Prover
 from jaxrobust.core.display import Summarised, share
 from jaxrobust.core.shapes import InputsLike, LabelsLike
-from jaxrobust.errors import check_choice, check_count
+from jaxrobust.errors import check_choice, check_counts, keeping
 from jaxrobust.models import ModelLike
-from jaxrobust.runtime.interruption import keeping
-from jaxrobust.runtime.tasks import Task
+from jaxrobust.runtime import Task
 from jaxrobust.threats import Threat, check_finite_eps
 
 
@@ -32,10 +31,7 @@ class BoundCertificate(Summarised):
         return float(self.certified.mean()) if len(self.certified) else float("nan")
 
     def _lines(self) -> list[str]:
-        return [
-            f"Bounds certify {share(self.certified)} examples.",
-            "The rest may or may not be robust.",
-        ]
+        return [f"Bounds certify {share(self.certified)} examples.", "The rest may yet be robust."]
 
 
 def bounds(
@@ -83,8 +79,7 @@ def bounds(
         [False  True] [-0.05  0.3 ]
     """
     check_choice("method", method, get_args(Method))
-    check_count("steps", steps)
-    check_count("neurons", neurons)
+    check_counts(steps=steps, neurons=neurons)
     task = Task.of(model, x, y, threat).afresh()
     check_finite_eps(threat, "a certificate")
     prover = Prover(task, Effort(method, steps, neurons), stop_early=stop_early)

@@ -9,12 +9,9 @@ from jaxrobust.certify import cc_cert, statistics
 from jaxrobust.certify.sampling import ProbabilisticCertificate, Sampler, Shares, input_alpha
 from jaxrobust.core.display import median
 from jaxrobust.core.shapes import InputsLike, LabelsLike, Numbers
-from jaxrobust.errors import InputError, check_count
-from jaxrobust.models import ModelLike
-from jaxrobust.models.predictions import NO_CLASS, top_class
-from jaxrobust.runtime.batching import progress_bar
-from jaxrobust.runtime.interruption import keeping
-from jaxrobust.transforms.distributions import TransformLike
+from jaxrobust.errors import InputError, check_count, check_counts, keeping
+from jaxrobust.models import NO_CLASS, ModelLike
+from jaxrobust.transforms import TransformLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,8 +98,7 @@ def monte_carlo(
         >>> jrb.certify.monte_carlo(model, [[0.55], [0.9]], light).certified(0.01)
         array([False,  True])
     """
-    check_count("samples", samples)
-    check_count("k", k)
+    check_counts(samples=samples, k=k)
     n = max(min(100, samples // k), 1) if n is None else n
     check_count("n", n)
     if n * k > samples:
@@ -117,10 +113,7 @@ def monte_carlo(
     if risk is not None:
         _require_samples(samples, risk, own_alpha)
 
-    prediction, clean = (
-        top_class(sampler.clean, strict=True),
-        cc_cert.probabilities_of(sampler.clean),
-    )
+    prediction, clean = sampler.prediction, cc_cert.probabilities_of(sampler.clean)
     failures, estimates, deviations = np.zeros(count, np.int64), np.ones(count), np.empty(n * k)
     finished = np.zeros(count, bool)
     terms = prediction, str(sampler.transform), alpha, simultaneous
@@ -130,18 +123,15 @@ def monte_carlo(
         bound = statistics.clopper_pearson(failed, samples, own_alpha)
         return RiskCertificate(*terms, samples, failed, bound, estimates)
 
-    bar = progress_bar(count * samples, "certify", progress, "sample")
-    with keeping(lambda: (certificate(), finished)), bar:
-        for row, first, logits in sampler.sweep(samples):
-            failures[row] += np.count_nonzero(top_class(logits, strict=True) != prediction[row])
+    with keeping(lambda: (certificate(), finished)):
+        for row, first, logits in sampler.sweep(samples, 0, finished, progress):
+            failures[row] += np.count_nonzero(sampler.changes(row, logits))
             if first < n * k:
                 changed = cc_cert.probabilities_of(logits[: n * k - first])
                 deviations[first : first + len(changed)] = cc_cert.deviation(clean[row], changed)
                 if first + len(changed) == n * k:
                     gap = float(cc_cert.half_gap(clean[row]))
                     estimates[row] = cc_cert.estimate(deviations.reshape(k, n), gap, delta, t_grid)
-            finished[row] = first + len(logits) == samples
-            bar.update(len(logits))
     return certificate()
 
 

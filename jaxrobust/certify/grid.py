@@ -9,16 +9,10 @@ from jax import Array
 from jaxrobust.core.checks import check_batch, check_labels
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import check_count
-from jaxrobust.models import Model, ModelLike
-from jaxrobust.models.model import exact_logits
-from jaxrobust.models.predictions import top_class
-from jaxrobust.runtime import devices
+from jaxrobust.models import Model, ModelLike, exact_logits, top_class
+from jaxrobust.runtime import check_model, devices, placed_model, predict
 from jaxrobust.runtime.batching import batch_size_for, map_batches
-from jaxrobust.runtime.checks import check_model
-from jaxrobust.runtime.evaluate import predict
-from jaxrobust.runtime.tasks import placed_model
-from jaxrobust.transforms import Transform, checked_transform
-from jaxrobust.transforms.distributions import TransformLike
+from jaxrobust.transforms import Transform, TransformLike, checked_transform
 
 
 def empirical_robust_accuracy(

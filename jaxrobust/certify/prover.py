@@ -12,9 +12,7 @@ from jaxrobust.bounds.through_head import Known
 from jaxrobust.core.rows import take_rows
 from jaxrobust.errors import InputError, UnsupportedOperation, first_line
 from jaxrobust.models import Model
-from jaxrobust.runtime import devices
-from jaxrobust.runtime.batching import map_batches
-from jaxrobust.runtime.tasks import Batch, Task
+from jaxrobust.runtime import Batch, Task, devices, map_batches
 from jaxrobust.threats import Linf
 
 # Examples are bounded one after another, so a batch only spreads the cost of a call.

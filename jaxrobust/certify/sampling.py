@@ -8,20 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Integer
+from jaxtyping import Array, Float, Integer
 
 from jaxrobust.certify.statistics import check_probability
 from jaxrobust.core.checks import check_batch, check_labels
 from jaxrobust.core.display import Summarised
 from jaxrobust.core.rows import example_keys, padded, round_up
 from jaxrobust.errors import InputError, check_seed
-from jaxrobust.models import Model
-from jaxrobust.models.model import exact_logits
-from jaxrobust.runtime import devices
-from jaxrobust.runtime.batching import default_batch_size, overlapped
-from jaxrobust.runtime.evaluate import predict
-from jaxrobust.runtime.tasks import placed_model
+from jaxrobust.models import Model, exact_logits, top_class
+from jaxrobust.runtime import devices, placed_model, predict
+from jaxrobust.runtime.batching import default_batch_size, overlapped, progress_bar
 from jaxrobust.transforms import Transform, checked_transform
 
 Shares = float | Float[np.ndarray, "..."]
@@ -82,8 +78,13 @@ class Sampler:
         self.transform, self.seed = checked_transform(transform, self.x), np.uint32(seed)
         devices.check_same(transformation=self.transform, seed=self.seed)
         self.clean = predict(self.model, self.x, batch_size=batch_size)
+        self.prediction = top_class(self.clean, strict=True)
         size = batch_size or default_batch_size(self.model, self.x)
         self.blocks_per_batch = round_up(max(size // BLOCK, 1), devices.local_count())
+
+    def changes(self, row: int, logits: np.ndarray) -> np.ndarray:
+        """Which of these samples lose that input's prediction."""
+        return top_class(logits, strict=True) != self.prediction[row]
 
     def draw(self, blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each (row, first sample), in order: the same two and the block's logits."""
@@ -92,21 +93,26 @@ class Sampler:
 
         def run(batch: list[tuple[int, int]]) -> Array:
             rows, firsts = padded(np.array(batch, np.uint32), self.blocks_per_batch).T
-            return _block_logits(
-                (self.model, self.transform, self.seed), (self.x[rows], rows, firsts)
-            )
+            common = self.model, self.transform, self.seed
+            return _block_logits(common, (self.x[rows], rows, firsts))
 
         sent, answered = itertools.tee(batches)
         for logits, batch in zip(overlapped(run, sent), answered, strict=True):
             yield from ((*block, part) for block, part in zip(batch, logits, strict=False))
 
-    def sweep(self, samples: int, skip: int = 0) -> Iterator[tuple[int, int, np.ndarray]]:
-        """`draw` for samples `skip` to `skip + samples` of every input, and no more."""
+    def sweep(
+        self, samples: int, skip: int, finished: np.ndarray, progress: bool | None
+    ) -> Iterator[tuple[int, int, np.ndarray]]:
+        """`draw` for samples `skip` to `skip + samples` of every input, marking it `finished`."""
         end = skip + samples
         if end >= 2**32 - BLOCK:
             raise InputError(f"at most {2**32 - BLOCK - skip - 1} samples can be drawn per input")
         blocks = ((row, first) for row in range(len(self.x)) for first in range(skip, end, BLOCK))
-        return ((row, first, logits[: end - first]) for row, first, logits in self.draw(blocks))
+        with progress_bar(len(self.x) * samples, "certify", progress, "sample") as bar:
+            for row, first, logits in self.draw(blocks):
+                yield row, first, logits[: end - first]
+                finished[row] = first + BLOCK >= end
+                bar.update(min(BLOCK, end - first))
 
 
 @devices.split_rows

@@ -10,12 +10,10 @@ from jaxrobust.certify import statistics
 from jaxrobust.certify.sampling import BLOCK, ProbabilisticCertificate, Sampler, input_alpha
 from jaxrobust.core.display import share
 from jaxrobust.core.shapes import InputsLike, LabelsLike
-from jaxrobust.errors import InputError, check_count
-from jaxrobust.models import ModelLike
-from jaxrobust.models.predictions import NO_CLASS, top_class
-from jaxrobust.runtime.batching import progress_bar
-from jaxrobust.runtime.interruption import keeping
-from jaxrobust.transforms.distributions import TransformLike
+from jaxrobust.errors import InputError, check_count, keeping
+from jaxrobust.models import NO_CLASS, ModelLike
+from jaxrobust.runtime import progress_bar
+from jaxrobust.transforms import TransformLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,11 +103,10 @@ def sequential(
     if max_samples >= 2**31:
         raise InputError(f"at most {2**31 - 1} samples can be drawn per input, not {max_samples}")
 
-    prediction = top_class(sampler.clean, strict=True)
-    certified, refuted = np.zeros(count, bool), prediction == NO_CLASS
+    certified, refuted = np.zeros(count, bool), sampler.prediction == NO_CLASS
     samples, failures = np.zeros((2, count), np.int64)
     drawn = forward_passes = 0
-    terms = prediction, str(sampler.transform), alpha, simultaneous
+    terms = sampler.prediction, str(sampler.transform), alpha, simultaneous
 
     def certificate() -> SequentialCertificate:
         verdicts = certified, refuted, samples, failures
@@ -122,9 +119,7 @@ def sequential(
             depth = max(2 * per_batch // len(rows), 1)
             firsts = range(drawn, min(drawn + depth * BLOCK, max_samples), BLOCK)
             blocks = sampler.draw((row, first) for first in firsts for row in rows.tolist())
-            changed = np.array(
-                [top_class(logits, strict=True) != prediction[row] for row, _, logits in blocks]
-            )
+            changed = np.array([sampler.changes(row, logits) for row, _, logits in blocks])
             forward_passes += math.ceil(len(changed) / per_batch) * per_batch * BLOCK
             for first, block in zip(firsts, changed.reshape(-1, len(rows), BLOCK), strict=True):
                 drawn, still = min(first + BLOCK, max_samples), ~certified[rows] & ~refuted[rows]

@@ -4,6 +4,7 @@ The claims are about the smoothed classifier, the model's most likely class unde
 and not about the model itself. The noise is not clipped.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +16,8 @@ from jaxrobust.certify import statistics
 from jaxrobust.certify.sampling import ProbabilisticCertificate, Sampler, Shares, input_alpha
 from jaxrobust.core.display import median, share
 from jaxrobust.core.shapes import InputsLike, LabelsLike, Numbers
-from jaxrobust.errors import check_count, check_positive
-from jaxrobust.models import ModelLike
-from jaxrobust.models.predictions import NO_CLASS, top_class
-from jaxrobust.runtime.batching import progress_bar
-from jaxrobust.runtime.interruption import keeping
+from jaxrobust.errors import check_count, check_positive, keeping
+from jaxrobust.models import NO_CLASS, ModelLike, top_class
 from jaxrobust.transforms import GaussianNoise
 
 
@@ -95,8 +93,8 @@ def smoothing(
     needed = statistics.samples_needed(0.5, own_alpha)
     statistics.require_samples(samples, needed, "certify any radius", own_alpha)
     selection, votes = np.zeros((2, *sampler.clean.shape), np.int64)
-    _vote(selection, sampler, selection_samples, 0, False)
-    guess, finished = selection.argmax(axis=1), np.zeros(len(votes), bool)
+    guessed, finished = np.zeros((2, len(votes)), bool)
+    guess = _count(selection, sampler.sweep(selection_samples, 0, guessed, False)).argmax(axis=1)
 
     def certificate() -> SmoothingCertificate:
         agreeing = votes[np.arange(len(guess)), guess] * finished
@@ -107,7 +105,7 @@ def smoothing(
         return SmoothingCertificate(*terms, sigma, samples, radius)
 
     with keeping(lambda: (certificate(), finished)):
-        _vote(votes, sampler, samples, selection_samples, progress, finished)
+        _count(votes, sampler.sweep(samples, selection_samples, finished, progress))
     return certificate()
 
 
@@ -126,8 +124,8 @@ def smoothed_predict(
     statistics.check_probability("alpha", alpha)
     sampler = _noisy(model, x, sigma, samples, seed, batch_size)
     statistics.require_samples(samples, statistics.samples_needed(0.5, alpha / 2), "predict", alpha)
-    votes = np.zeros_like(sampler.clean, np.int64)
-    _vote(votes, sampler, samples, 0, progress)
+    draws = sampler.sweep(samples, 0, np.zeros(len(sampler.x), bool), progress)
+    votes = _count(np.zeros_like(sampler.clean, np.int64), draws)
     second, first = np.sort(votes)[:, -2:].T
     # Ties and NaN are an outcome too, which a class has to beat.
     second = np.maximum(second, samples - votes.sum(axis=1))
@@ -143,20 +141,9 @@ def _noisy(
     return Sampler(model, x, GaussianNoise(sigma, bounds=None), seed, batch_size)
 
 
-def _vote(
-    votes: np.ndarray,
-    sampler: Sampler,
-    samples: int,
-    skip: int,
-    progress: bool | None,
-    finished: np.ndarray | None = None,
-) -> None:
+def _count(votes: np.ndarray, draws: Iterator[tuple[int, int, np.ndarray]]) -> np.ndarray:
     """Add to `votes` in place, so that an interruption keeps them."""
-    with progress_bar(len(votes) * samples, "smooth", progress, "sample") as bar:
-        for row, first, logits in sampler.sweep(samples, skip):
-            votes[row] += np.bincount(
-                top_class(logits, strict=True) + 1, minlength=votes.shape[1] + 1
-            )[1:]
-            if finished is not None:
-                finished[row] = first + len(logits) == skip + samples
-            bar.update(len(logits))
+    for row, _, logits in draws:
+        classes = top_class(logits, strict=True)
+        votes[row] += np.bincount(classes[classes != NO_CLASS], minlength=votes.shape[1])
+    return votes

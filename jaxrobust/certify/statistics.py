@@ -18,9 +18,8 @@ def check_probability(name: str, value: Numbers) -> None:
 def clopper_pearson(failures: Numbers, samples: Numbers, alpha: float) -> Float64:
     """An upper bound on the failure probability that is too low with probability at most alpha."""
     failures, samples = np.asarray(failures, np.float64), np.asarray(samples, np.float64)
-    return np.where(
-        failures < samples, special.betainccinv(failures + 1, samples - failures, alpha), 1
-    )
+    bound = special.betainccinv(failures + 1, samples - failures, alpha)
+    return np.where(failures < samples, bound, 1)
 
 
 def samples_needed(risk: float, alpha: float) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrobust import attacks
 from jaxrobust.cli import common, inputs, options
-from jaxrobust.runtime.evaluate import accuracy, run_attack
+from jaxrobust.runtime import accuracy, run_attack
 from jaxrobust.threats import NORMS
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
@@ -26,14 +26,8 @@ _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
 
 
 def run(command: options.Attack) -> None:
-    attack = common.build(
-        command.attack,
-        _ATTACKS[command.attack],
-        steps=command.steps,
-        step_size=command.step_size,
-        queries=command.queries,
-        restarts=command.restarts,
-    )
+    tuning = common.named(command, "steps", "step_size", "queries", "restarts")
+    attack = common.build(command.attack, _ATTACKS[command.attack], **tuning)
     nearest = isinstance(attack, attacks.MinimumNormAttack)
     uncapped = nearest and command.eps is None
     threat = NORMS[command.norm]() if uncapped else common.threat_of(command)
@@ -41,9 +35,9 @@ def run(command: options.Attack) -> None:
     data, index = inputs.read_examples(command, model)
     x, y = data.x, data.y
     known, clean = {"y": y, "index": index}, accuracy(model, x, y)
-    settings: dict[str, Any] = {"bfloat16": command.bfloat16, "batch_size": command.batch_size}
+    settings = common.named(command, "target", "seed", "bfloat16", "batch_size")
     with common.saving_finished_rows(command, known):
-        result = run_attack(model, x, y, threat, attack, command.target, command.seed, **settings)
+        result = run_attack(model, x, y, threat, attack, **settings)
     summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
     summary |= {"examples": len(x), "clean_accuracy": clean}
     caveat = ""

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shlex
 import sys
+from typing import Any
 
 from jaxrobust import __version__
 from jaxrobust.auditing import Audit, audit
@@ -26,27 +27,17 @@ def run(command: options.Audit) -> int:
         raise InputError(f"--fail-under is a share from 0 to 1, got {command.fail_under:g}")
     folder = command.out
     assert folder is not None
-    summary_file, examples_file, page_file, progress_file = paths = [
-        folder / name for name in _FILES
-    ]
+    paths = [folder / name for name in _FILES]
+    summary_file, examples_file, page_file, progress_file = paths
     resuming = command.resume and progress_file.exists()
     for path in paths:
         check_writable(path, overwrite=command.overwrite or resuming)
     model = inputs.read_model(command)
     data, index = inputs.read_examples(command, model)
+    how = common.named(command, "seed", "overwrite", "bfloat16", "batch_size")
+    how["resume"] = resuming
     try:
-        result = audit(
-            model,
-            data.x,
-            data.y,
-            threat,
-            command.seed,
-            checkpoint=progress_file,
-            resume=resuming,
-            overwrite=command.overwrite,
-            bfloat16=command.bfloat16,
-            batch_size=command.batch_size,
-        )
+        result = audit(model, data.x, data.y, threat, checkpoint=progress_file, **how)
     except KeyboardInterrupt:
         if progress_file.exists():
             print(f"To continue, add --resume --out {shlex.quote(str(folder))}", file=sys.stderr)
@@ -63,21 +54,14 @@ def run(command: options.Audit) -> int:
     rows |= {"verdicts": result.verdicts.tolist(), "stages": result.stage.tolist()}
     write_atomically(summary_file, json.dumps(summary | rows, indent=1).encode(), overwrite=True)
     examples = {"index": index, "x": data.x, "x_adv": result.x_adv, "y": data.y}
-    common.save_arrays(
-        examples_file, {k: a[result.broken] for k, a in examples.items()}, overwrite=True
-    )
+    broken = {name: array[result.broken] for name, array in examples.items()}
+    common.save_arrays(examples_file, broken, overwrite=True)
     shown: object = result
     if not resuming and devices.process_index() == 0:
         page_file.unlink(missing_ok=True)
     if not command.no_report:
-        shown = report = audit_report(
-            model,
-            data.x,
-            result,
-            class_names=data.class_names,
-            file_names=data.file_names,
-            settings=settings,
-        )
+        names: dict[str, Any] = {"class_names": data.class_names, "file_names": data.file_names}
+        shown = report = audit_report(model, data.x, result, settings=settings, **names)
         report.save(page_file, overwrite=True)
     print(json.dumps(summary) if command.json else f"{shown}\n\nWrote {folder}")
     return _gate(command, result)
@@ -103,8 +87,6 @@ def _command_line(command: options.Audit) -> str:
         value = getattr(command, field.name)
         if value != field.default and field.name not in _DO_NOT_AFFECT_RESULTS:
             values = value if isinstance(value, tuple) else (value,)
-            words += [
-                f"--{field.name.replace('_', '-')}",
-                *(str(v) for v in values if v is not True),
-            ]
+            words.append(f"--{field.name.replace('_', '-')}")
+            words += (str(part) for part in values if part is not True)
     return shlex.join(words)

@@ -18,11 +18,7 @@ def run(command: options.Certify) -> None:
     model = inputs.read_model(command)
     data, index = inputs.read_examples(command, model)
     x, y = data.x, data.y
-    settings: dict[str, Any] = {
-        "alpha": command.alpha,
-        "seed": command.seed,
-        "simultaneous": command.simultaneous,
-    }
+    settings = common.named(command, "alpha", "seed", "simultaneous")
     if command.samples is not None:
         settings["max_samples" if command.sequential else "samples"] = command.samples
     risk = 0.01 if command.risk is None else command.risk

@@ -17,9 +17,8 @@ def run_in_cluster(command: Cluster, run: Callable[[Cluster], int]) -> int:
     try:
         if not detected and None in (command.coordinator, command.processes, command.process):
             raise ValueError("give all of --coordinator, --processes and --process")
-        jax.distributed.initialize(
-            None if detected else command.coordinator, command.processes, command.process
-        )
+        coordinator = None if detected else command.coordinator
+        jax.distributed.initialize(coordinator, command.processes, command.process)
     except (ValueError, RuntimeError) as error:
         print("error: cannot join the others:", str(error).partition("\n")[0], file=sys.stderr)
         return 1

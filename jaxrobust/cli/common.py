@@ -16,8 +16,8 @@ from rich.table import Table
 
 from jaxrobust import transforms
 from jaxrobust.cli import options
-from jaxrobust.errors import InputError, Interrupted, check_choice
-from jaxrobust.runtime.files import write_atomically
+from jaxrobust.errors import InputError, Interrupted, check_choice, refusing
+from jaxrobust.runtime import write_atomically
 from jaxrobust.threats import NORMS, Threat
 
 
@@ -29,6 +29,11 @@ def threat_of(ball: options.Ball) -> Threat:
 
 def describe_threat(threat: Threat) -> dict[str, Any]:
     return {"norm": type(threat).__name__.lower(), "eps": float(str(threat.eps))}
+
+
+def named(source: Any, *names: str) -> dict[str, Any]:
+    """Some of a command's options, or of a result's fields, to pass on under the same names."""
+    return {name: getattr(source, name) for name in names}
 
 
 def build(name: str, factory: Callable[..., Any], **settings: Any) -> Any:
@@ -45,12 +50,8 @@ def parse_transform(words: Sequence[str]) -> transforms.Transform | None:
     for word in words:
         name, _, values = word.partition("=")
         check_choice("a transformation", name, tuple(transforms.BY_NAME))
-        try:
+        with refusing(f"cannot read {word}: write {name}=NUMBER or a range, LOW:HIGH", ValueError):
             numbers = [float(value) for value in values.split(":", 0 if name == "noise" else 1)]
-        except ValueError:
-            raise InputError(
-                f"cannot read {word}: write {name}=NUMBER or a range, LOW:HIGH"
-            ) from None
         parts.append(transforms.BY_NAME[name](*numbers))
     return transforms.Compose(*parts) if parts else None
 
@@ -81,9 +82,8 @@ def saving_finished_rows(command: options.Evaluation, known: dict[str, Any]) -> 
         if command.out is not None and stop.finished.any():
             rows = {name: a[stop.finished] for name, a in (arrays_of(stop.partial) | known).items()}
             save_arrays(command.out, rows, overwrite=command.overwrite, quickly=True)
-            print(
-                f"Saved {stop.finished.sum()} finished examples in {command.out}", file=sys.stderr
-            )
+            count = stop.finished.sum()
+            print(f"Saved {count} finished examples in {command.out}", file=sys.stderr)
         raise
 
 

@@ -24,6 +24,7 @@ def run(command: options.Demo) -> None:
     for path in paths:
         check_writable(path, overwrite=command.overwrite)
     seed, overwrite, threat = command.seed, command.overwrite, jrb.Linf(0.1)
+    train = partial(jrb.train, seed=seed, overwrite=overwrite)
     train_set, (x, y) = jrb.load_data("mnist-sample", "train"), jrb.load_data("mnist-sample")
     table, shown = [], {}
 
@@ -35,19 +36,11 @@ def run(command: options.Demo) -> None:
 
     _say(f"Training a dense network on {len(train_set[0]):,} MNIST images")
     net = jrb.nets.FC(rngs=nnx.Rngs(seed))
-    standard = jrb.train(net, *train_set, seed=seed, checkpoint=standard_file, overwrite=overwrite)
+    standard = train(net, *train_set, checkpoint=standard_file)
     attack("standard", standard)
     _say("Retraining it on attacked images")
-    net = jrb.train(
-        standard,
-        *train_set,
-        jrb.training.SaddlePoint(threat),
-        epochs=15,
-        ramp_epochs=2,
-        seed=seed,
-        checkpoint=robust_file,
-        overwrite=overwrite,
-    )
+    robustly = jrb.training.SaddlePoint(threat)
+    net = train(standard, *train_set, robustly, epochs=15, ramp_epochs=2, checkpoint=robust_file)
     attack("robust", net)
 
     figure = jrb.report.example_figure(x[:_SHOWN], y[:_SHOWN], shown)
@@ -74,9 +67,8 @@ def _mimic(net: nnx.Module, x: Any, y: Any, threat: jrb.Threat, holdout: Any, se
         "Square": jrb.blackbox.square_attack(teacher, x, y, threat, budget, seed),
     }
     print(f"\nWith no gradients, and {budget} queries for each of {len(x)} images:")
-    common.print_table(
-        ("attack", "fooled"), [(n, f"{r.fooled_rate:.0%}") for n, r in results.items()]
-    )
+    rows = [(name, f"{result.fooled_rate:.0%}") for name, result in results.items()]
+    common.print_table(("attack", "fooled"), rows)
 
 
 def _say(stage: str) -> None:

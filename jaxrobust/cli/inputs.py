@@ -10,27 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.cli import options
+from jaxrobust.cli import common, options
 from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.io.data import load_dataset
 from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.models import load_model
 from jaxrobust.models import Model, as_model, with_normalization
-from jaxrobust.runtime.checks import check_model
+from jaxrobust.runtime import check_model
 
 
 def read_split(command: options.Common, split: str) -> Dataset:
     if len(command.size) > 2:
         raise InputError("--size takes one side, or a height and a width")
-    dataset = load_dataset(
-        command.data,
-        split,
-        max_bytes=command.max_bytes,
-        channels=command.channels,
-        scale=command.scale,
-        size=(command.size[0], command.size[-1]) if command.size else None,
-    )
+    size = (command.size[0], command.size[-1]) if command.size else None
+    reading = common.named(command, "max_bytes", "channels", "scale")
+    dataset = load_dataset(command.data, split, size=size, **reading)
     check_count(f"the number of examples in {command.data}", len(dataset.x))
     return dataset
 
@@ -104,9 +99,8 @@ def read_model(command: options.Evaluation) -> Model:
         found = import_object(command.model)
         if inspect.isfunction(found) and not inspect.signature(found).parameters:
             found = found()
-        model = (
-            as_model(*found) if isinstance(found, tuple) and len(found) == 2 else as_model(found)
-        )
+        is_pair = isinstance(found, tuple) and len(found) == 2
+        model = as_model(*found) if is_pair else as_model(found)
     else:
         layouts = {"auto": None, "first": True, "last": False}
         model = load_model(command.model, channels_first=layouts[command.model_channels])

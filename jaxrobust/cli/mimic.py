@@ -10,7 +10,7 @@ from jaxrobust import blackbox
 from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError, check_count
 from jaxrobust.models import Model
-from jaxrobust.runtime.evaluate import predict
+from jaxrobust.runtime import predict
 
 _METHODS: dict[str, Callable[..., blackbox.QueryResult]] = {
     "shared": blackbox.model_mimic,
@@ -24,16 +24,14 @@ def run(command: options.Mimic) -> None:
     threat, (teacher, model) = common.threat_of(command), _teacher(command)
     data, index = inputs.read_examples(command, model)
     known = {"y": data.y, "index": index}
-    attack = partial(_METHODS[command.method], target=command.target, outputs=command.outputs)
+    settings = common.named(command, "target", "outputs", "seed")
+    attack = partial(_METHODS[command.method], teacher, data.x, data.y, threat, **settings)
     holdout = None
     if command.method != "square" or command.holdout is not None:
         holdout = _holdout(command, index, model)
     try:
         result = common.build(
-            command.method,
-            partial(attack, teacher, data.x, data.y, threat, seed=command.seed),
-            holdout=holdout,
-            max_queries=command.max_queries,
+            command.method, attack, holdout=holdout, max_queries=command.max_queries
         )
     except (blackbox.TeacherError, blackbox.Interrupted) as stop:
         _report(command, stop.partial, known)
@@ -65,10 +63,8 @@ def _report(command: options.Mimic, result: blackbox.QueryResult, known: dict[st
     summary = {"method": command.method, **common.describe_threat(common.threat_of(command))}
     summary |= {"complete": result.complete, "attacked": int(result.attacked.sum())}
     figures = "fooled_rate", "transferred_rate", "mean_queries", "median_queries"
-    summary |= {
-        name: getattr(result, name) for name in (*figures, "holdout_queries", "total_queries")
-    }
+    summary |= common.named(result, *figures, "holdout_queries", "total_queries")
     columns = "x_adv", "success", "distance", "queries", "attacked", "transferred"
-    rows = {**known, **{name: getattr(result, name) for name in columns}}
+    rows = known | common.named(result, *columns)
     caveat = "Mean and median are over fooled targets. A target that was not fooled may yet be."
     common.finish_evaluation(command, summary, rows, caveat)

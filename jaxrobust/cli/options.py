@@ -232,10 +232,5 @@ class Audit(Cluster, Ball, Evaluation):
 
 
 COMMANDS: dict[str, Callable[..., Any]] = {
-    "demo": Demo,
-    "train": Train,
-    "attack": Attack,
-    "audit": Audit,
-    "mimic": Mimic,
-    "certify": Certify,
+    kind.__name__.lower(): kind for kind in (Demo, Train, Attack, Audit, Mimic, Certify)
 }

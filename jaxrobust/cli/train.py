@@ -16,7 +16,7 @@ from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.models import load_net
 from jaxrobust.models import as_model
 from jaxrobust.nets import ARCHITECTURES
-from jaxrobust.runtime.evaluate import accuracy
+from jaxrobust.runtime import accuracy
 
 _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
     "standard": training.Standard,
@@ -35,24 +35,12 @@ def run(command: options.Train) -> None:
     x, y = inputs.fit_grey(data.x, as_model(start)), data.y
     ramp = command.epochs / 2 if command.objective == "interval" else min(1, command.epochs / 2)
     log = sys.stderr if command.json else sys.stdout
-    net = training.train(
-        start,
-        x,
-        y,
-        objective,
-        epochs=command.epochs,
-        batch_size=command.batch_size,
-        learning_rate=command.learning_rate,
-        weight_decay=command.weight_decay,
-        ramp_epochs=ramp if command.ramp_epochs is None else command.ramp_epochs,
-        augment=common.parse_transform(command.augment),
-        bfloat16=command.bfloat16,
-        seed=command.seed,
-        checkpoint=command.out,
-        resume=command.resume,
-        overwrite=command.overwrite,
-        on_epoch=lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}", log),
-    )
+    settings = common.named(command, "epochs", "batch_size", "learning_rate", "weight_decay")
+    settings |= common.named(command, "bfloat16", "seed", "resume", "overwrite")
+    settings["ramp_epochs"] = ramp if command.ramp_epochs is None else command.ramp_epochs
+    settings["augment"] = common.parse_transform(command.augment)
+    settings["on_epoch"] = lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}", log)
+    net = training.train(start, x, y, objective, checkpoint=command.out, **settings)
     clean = accuracy(net, x, y)
     if command.json:
         print(json.dumps({"checkpoint": str(command.out), "train_accuracy": clean}))
@@ -78,10 +66,8 @@ def _objective(command: options.Train) -> training.Objective:
 def _network(command: options.Train, data: Dataset) -> Any:
     if command.init is None:
         architecture = ARCHITECTURES[command.net or "fc"]
-        classes, dropout = (
-            max(int(data.y.max()) + 1, len(data.class_names or ())),
-            command.dropout or 0.0,
-        )
+        classes = max(int(data.y.max()) + 1, len(data.class_names or ()))
+        dropout = command.dropout or 0.0
         return architecture(data.x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
     if command.net is not None or command.dropout is not None:
         raise InputError("--net and --dropout do not apply with --init, whose network has its own")

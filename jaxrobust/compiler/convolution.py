@@ -18,7 +18,9 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrobust.compiler.jaxprs import cpu_or_stock
-from jaxrobust.compiler.windows import Padding, Sizes, output_sizes
+
+Padding = tuple[tuple[int, int], ...]
+Sizes = tuple[int, ...]
 
 # Each position in a window is one more operation to compile.
 _MOST_TAPS = 49
@@ -150,3 +152,8 @@ def _fold(x: Array, padding: Padding, cells: list[int], strides: Sizes) -> Array
     x = x.reshape(len(x), *itertools.chain(*zip(cells, strides, strict=True)), -1)
     x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
     return x.reshape(len(x), *cells, -1)
+
+
+def output_sizes(x: Array, window: Sizes, padding: Padding, strides: Sizes) -> list[int]:
+    axes = zip(x.shape[1:-1], window, padding, strides, strict=True)
+    return [(length + sum(edges) - width) // step + 1 for length, width, edges, step in axes]

@@ -8,15 +8,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 # Primitives that only call another jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-}
+_CALLS = dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr")
+_CALLS |= dict.fromkeys(("closed_call", "eval_jaxpr"), "call_jaxpr")
+_CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 
 _EQUAL_BRANCHES = "jaxrobust_fast_layer"
 

@@ -9,19 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust.compiler.convolution import Padding, Sizes, output_sizes
 from jaxrobust.compiler.jaxprs import cpu_or_stock
-from jaxrobust.compiler.windows import Padding, Sizes, output_sizes
 
 # Each position in a window is one more operation to compile.
 _WIDEST_POOL = 8
 
 
+def windows(params: Mapping[str, Any]) -> list[tuple[int, tuple[int, int], int]]:
+    """A `reduce_window`'s width, padding and stride, for each axis."""
+    names = "window_dimensions", "padding", "window_strides"
+    return list(zip(*(params[name] for name in names), strict=True))
+
+
 def fast_pool(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Array] | None:
     """What replaces a `reduce_window_max`, or None if this file does not cover it."""
-    axes = zip(
-        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
-    )
-    untouched = [axis == (1, 1, (0, 0)) for axis in axes]
+    untouched = [axis == (1, (0, 0), 1) for axis in windows(params)]
     covered = (
         {*params["base_dilation"], *params["window_dilation"]} == {1}
         and np.min(params["padding"]) >= 0
@@ -40,13 +43,10 @@ def fast_pool(params: Mapping[str, Any], types: list[Any]) -> Callable[..., Arra
 @partial(jax.jit, static_argnums=(0, 1))
 def _pool(settings: Any, channels: int, x: Array) -> Array:
     params = dict(settings)
-    geometry = [
-        (*params[name][1:channels], *params[name][channels + 1 :])
-        for name in ("window_dimensions", "padding", "window_strides")
-    ]
+    space = [axis for index, axis in enumerate(windows(params)) if index not in (0, channels)]
 
     def on_cpu(x: Array) -> Array:
-        y = _cpu_pool(jnp.moveaxis(x, channels, -1), *geometry)
+        y = _cpu_pool(jnp.moveaxis(x, channels, -1), *zip(*space, strict=True))
         return jnp.moveaxis(y, -1, channels)
 
     stock = partial(lax.reduce_window_max_p.bind, **params)
@@ -65,11 +65,9 @@ def _pool_derivative(
 ) -> tuple[Array, Array]:
     """One axis at a time. With the last axis first, ties go to the same position as in XLA."""
     (x,), (dx,) = at, change
-    sizes = output_sizes(x, window, padding, strides)
-    for axis in reversed(range(len(window))):
-        x, dx = _pool_axis(
-            x, dx, axis + 1, window[axis], padding[axis][0], strides[axis], sizes[axis]
-        )
+    axes = zip(window, padding, strides, output_sizes(x, window, padding, strides), strict=True)
+    for axis, (width, (before, _), step, count) in reversed(list(enumerate(axes, 1))):
+        x, dx = _pool_axis(x, dx, axis, width, before, step, count)
     return x, dx
 
 
@@ -77,7 +75,7 @@ def _pool_axis(
     x: Array, dx: Array, axis: int, width: int, before: int, step: int, count: int
 ) -> tuple[Array, Array]:
     """Remember which position won each window, and pass on the change at that position."""
-    span = -(-width // step)
+    span, later_axes = -(-width // step), x.ndim - axis - 1
 
     def cells(values: Array, fill: float) -> list[Array]:
         """For each cell that a window touches: that cell of every window, as a further axis."""
@@ -87,16 +85,13 @@ def _pool_axis(
         values = values.reshape(*x.shape[:axis], -1, step, *x.shape[axis + 1 :])
         return [lax.slice_in_dim(values, shift, shift + count, axis=axis) for shift in range(span)]
 
-    entries = [entry for cell in cells(x, -np.inf) for entry in jnp.split(cell, step, axis + 1)][
-        :width
-    ]
+    parts = (jnp.split(cell, step, axis + 1) for cell in cells(x, -np.inf))
+    entries = [entry for part in parts for entry in part][:width]
     peak = reduce(jnp.maximum, entries)
     winner = jnp.full(peak.shape, width - 1, np.uint8)
     for position in reversed(range(width - 1)):
         winner = jnp.where(entries[position] == peak, position, winner)
-    positions = np.arange(span * step, dtype=np.uint8).reshape(
-        span, step, *[1] * (x.ndim - axis - 1)
-    )
+    positions = np.arange(span * step, dtype=np.uint8).reshape(span, step, *[1] * later_axes)
     terms = (
         jnp.where(winner == here, cell, 0).sum(axis + 1)
         for here, cell in zip(positions, cells(dx, 0), strict=True)

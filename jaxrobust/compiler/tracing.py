@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -254,3 +254,11 @@ def is_data(node: Node, place: int) -> bool:
 
 def is_real(node: Node) -> bool:
     return jax.dtypes.issubdtype(node.type.dtype, np.floating)
+
+
+def apply_to_data(node: Node, data: Iterable[Any], indices: Iterable[Any]) -> Any:
+    """Apply a move, taking what it moves from `data` and its other operands from `indices`."""
+    pairs = enumerate(zip(data, indices, strict=True))
+    return node.apply(
+        *(moved if is_data(node, place) else index for place, (moved, index) in pairs)
+    )

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 
 
 def check_batch(x: Any, name: str = "x") -> np.ndarray:
@@ -64,10 +64,8 @@ def check_target(target: Any, count: int, classes: int | None) -> np.ndarray | N
 
 
 def _numeric(name: str, values: Any) -> np.ndarray:
-    try:
+    with refusing(f"{name} has rows of different shapes", ValueError):
         array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"{name} has rows of different shapes") from None
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise InputError(f"{name} must hold real numbers, got {array.dtype}")
     return array

@@ -47,6 +47,11 @@ def flat_rows(x: Array) -> Array:
     return jax.lax.collapse(x, 1)
 
 
+def row_products(a: Array, b: Array) -> Array:
+    """Row-wise inner products, shaped to broadcast against `a`."""
+    return per_row(flat_rows(a * b).sum(axis=1), a)
+
+
 def inner(a: Array, b: Array) -> Array:
     """On a CPU this is several times faster than a sum of products."""
     return a.ravel() @ b.ravel()

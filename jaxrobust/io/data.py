@@ -12,7 +12,7 @@ from jaxrobust.io.dataset import MAX_BYTES, Channels, Dataset, Reading
 from jaxrobust.io.idx import has_idx, read_idx_folder
 from jaxrobust.io.image_folder import read_image_folder
 from jaxrobust.io.npz import read_npz
-from jaxrobust.runtime.files import PathLike
+from jaxrobust.runtime import PathLike
 
 _SAMPLE = Path(__file__).parent / "mnist_sample"
 _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")

@@ -10,8 +10,7 @@ from jaxtyping import Float, Integer
 from jaxrobust.core.checks import check_batch
 from jaxrobust.core.display import Summarised
 from jaxrobust.errors import InputError
-from jaxrobust.threats import Linf
-from jaxrobust.threats.checks import is_in_box
+from jaxrobust.threats import Linf, is_in_box
 
 MAX_BYTES = 4 * 2**30
 _CHANNEL_COUNTS = 1, 3, 4

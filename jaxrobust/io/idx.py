@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.core.checks import check_labels
-from jaxrobust.errors import InputError, check_choice
+from jaxrobust.errors import InputError, check_choice, refusing
 from jaxrobust.io.dataset import Dataset, Reading
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -32,14 +32,11 @@ def read_idx_folder(folder: Path, split: str, reading: Reading) -> Dataset:
 
 def _find(folder: Path, split: str, kind: str) -> Path:
     """The `kind` ("images" or "labels") file of a split, in `folder` or two levels below it."""
-    name = re.compile(
-        rf"(?!\.)(.*[-_])?({_SPLIT_NAMES[split]})[-_]{kind}[-._]idx\d[-._]ubyte(\.gz)?",
-        re.IGNORECASE,
-    )
+    form = rf"(?!\.)(.*[-_])?({_SPLIT_NAMES[split]})[-_]{kind}[-._]idx\d[-._]ubyte(\.gz)?"
+    name = re.compile(form, re.IGNORECASE)
     for pattern in _DEPTHS:
-        found = sorted(
-            p for p in folder.glob(pattern + _ANY_IDX) if name.fullmatch(p.name) and p.is_file()
-        )
+        paths = folder.glob(pattern + _ANY_IDX)
+        found = sorted(path for path in paths if name.fullmatch(path.name) and path.is_file())
         # A file beside its own archive is one data set.
         if len({str(path).lower().removesuffix(".gz") for path in found}) > 1:
             names = ", ".join(str(path.relative_to(folder)) for path in found)
@@ -56,10 +53,8 @@ def _read(path: Path, reading: Reading) -> np.ndarray:
         # Browsers unpack downloads and keep the name, so the name does not tell.
         zipped = raw.peek(2)[:2] == b"\x1f\x8b"
         capacity = path.stat().st_size * (_MOST_DEFLATE_CAN_EXPAND if zipped else 1)
-        try:
+        with refusing(f"{path} is truncated or damaged:", EOFError, gzip.BadGzipFile, zlib.error):
             return _parse(gzip.open(raw) if zipped else raw, path, capacity, reading)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{path} is truncated or damaged: {error}") from error
 
 
 def _parse(file: Any, path: Path, capacity: int, reading: Reading) -> np.ndarray:

@@ -52,11 +52,8 @@ def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
     # Among grey files, one that was saved as RGB does not make the data set coloured.
     if any(grey) and all((image == image[..., :1]).all() for image in x):
         x = np.ascontiguousarray(x[..., :1])
-    names = (
-        (_text(name) for name in classes),
-        (_text(f.relative_to(folder).as_posix()) for f in files),
-    )
-    return Dataset(x, np.array(labels, np.int32), *map(tuple, names))
+    paths = tuple(_text(file.relative_to(folder).as_posix()) for file in files)
+    return Dataset(x, np.array(labels, np.int32), tuple(map(_text, classes)), paths)
 
 
 def _text(name: str) -> str:
@@ -68,9 +65,7 @@ def _is_visible(name: str) -> bool:
 
 
 def _subfolders(folder: Path) -> list[str]:
-    return sorted(
-        entry.name for entry in folder.iterdir() if entry.is_dir() and _is_visible(entry.name)
-    )
+    return sorted(e.name for e in folder.iterdir() if e.is_dir() and _is_visible(e.name))
 
 
 def _loose_images(folder: Path) -> Iterator[Path]:

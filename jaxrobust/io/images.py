@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.io.dataset import Reading
 
 _FORMATS = "PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"
@@ -16,13 +16,10 @@ _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"}
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{file} is damaged, or is not one of {', '.join(_FORMATS)}: {error}"
-        ) from error
+    problem = f"{file} is damaged, or is not one of {', '.join(_FORMATS)}:"
+    kinds = OSError, SyntaxError, Image.DecompressionBombError
+    with refusing(problem, *kinds), Image.open(file, formats=_FORMATS) as image:
+        yield image
 
 
 def is_grey(file: Path, reading: Reading) -> bool:

@@ -5,13 +5,12 @@ from typing import Any
 
 from flax import nnx
 
-from jaxrobust.errors import InputError
-from jaxrobust.models import Model, as_model
-from jaxrobust.models.adapters import evaluation_view
+from jaxrobust.errors import InputError, refusing
+from jaxrobust.models import Model, as_model, evaluation_view
 from jaxrobust.nets import ARCHITECTURES
-from jaxrobust.runtime import checkpoints
-from jaxrobust.runtime.files import PathLike
+from jaxrobust.runtime import PathLike, checkpoints
 
+_BAD_CONFIG = KeyError, TypeError, ValueError, OverflowError
 _PICKLES = ".pt", ".pth", ".pkl", ".pickle", ".joblib"
 _OTHER_FRAMEWORKS = ".keras", ".h5", ".hdf5", ".pb", ".tflite"
 
@@ -20,7 +19,7 @@ def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> Non
     """Write an NNX module's weights, and its architecture if it is built in."""
     if not isinstance(net, nnx.Module):
         raise InputError(f"save_net takes an NNX module, got {type(net).__name__}")
-    checkpoints.write_checkpoint(path, net, overwrite=overwrite)
+    checkpoints.write(path, net, None, None, overwrite=overwrite)
 
 
 def load_net(path: PathLike, like: nnx.Module | None = None) -> nnx.Module:
@@ -36,11 +35,9 @@ def load_net(path: PathLike, like: nnx.Module | None = None) -> nnx.Module:
     def build() -> nnx.Module:
         return ARCHITECTURES[architecture["name"]](**architecture["config"], rngs=nnx.Rngs(0))
 
-    try:
+    with refusing(f"{path} describes an unknown architecture:", *_BAD_CONFIG):
         # Only shapes at first, so that false metadata cannot make us allocate.
         outline = nnx.eval_shape(build)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} describes an unknown architecture: {error}") from error
     weights = checkpoint.restore("net", checkpoints.weights_of(outline))
     net: Any = checkpoints.with_weights(outline, weights)
     net.dropout.rngs = nnx.Rngs(0).dropout.fork()
@@ -75,10 +72,6 @@ def load_model(path: PathLike, *, channels_first: bool | None = None) -> Model:
         )
     if path.suffix.lower() != ".onnx" or not path.is_file():
         return as_model(load_net(path))
-    try:
+    with refusing('ONNX needs the extra, as in pip install ".[onnx]":', ModuleNotFoundError):
         from jaxrobust.models.onnx.reader import load_onnx
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f'ONNX needs {error.name}: install the extra, as in pip install ".[onnx]"'
-        ) from error
     return load_onnx(path, channels_first)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxrobust.core.checks import check_labels
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.io.dataset import Dataset, Reading
 
 _INPUTS = "x", "images", "data", "inputs", "features", "arr_0"
@@ -15,14 +15,11 @@ _LABELS = "y", "labels", "label", "target", "targets", "arr_1"
 
 
 def read_npz(path: Path, split: str, reading: Reading) -> Dataset:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = _members(path, archive.namelist(), split)
-            stored, labels = (_read(archive, member, path, reading) for member in members)
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise InputError(f"{path} is truncated, or is not an .npz archive: {error}") from error
+    problem = f"{path} is truncated, or is not an .npz archive:"
+    kinds = zipfile.BadZipFile, zlib.error, EOFError, ValueError
+    with refusing(problem, *kinds), zipfile.ZipFile(path) as archive:
+        members = _members(path, archive.namelist(), split)
+        stored, labels = (_read(archive, member, path, reading) for member in members)
     x, names = reading.inputs(stored, f"{path}:{members[0]}"), None
     if labels.dtype.kind in "SU":
         found, labels = np.unique(labels.astype(str), return_inverse=True)

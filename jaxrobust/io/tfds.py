@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from jaxrobust.core.checks import check_labels
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.io import images
 from jaxrobust.io.dataset import Dataset, Reading
 
@@ -24,9 +24,8 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
     # Otherwise merely naming a data set contacts Google Cloud. There is no public switch.
     was_disabled, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
     try:
-        builder = (
-            tfds.builder_from_directory(source) if isinstance(source, Path) else _prepared(source)
-        )
+        is_folder = isinstance(source, Path)
+        builder = tfds.builder_from_directory(source) if is_folder else _prepared(str(source))
     finally:
         gcs_utils._is_gcs_disabled = was_disabled
     info = builder.info
@@ -35,12 +34,9 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
         raise InputError(
             f"{source} has features {', '.join(info.features)}, not an input and a label"
         )
-    try:
+    no_split = f"{source} has no split {split}; it has {', '.join(info.splits)}"
+    with refusing(no_split, KeyError, ValueError, AssertionError):
         count, instructions = info.splits[split].num_examples, info.splits[split].file_instructions
-    except (KeyError, ValueError, AssertionError) as error:
-        raise InputError(
-            f"{source} has no split {split}; it has {', '.join(info.splits)}"
-        ) from error
     if count < 0:
         raise InputError(f"the split {split} ends before it starts; give both ends in one unit")
     shape = info.features[keys[0]].shape
@@ -68,10 +64,9 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
 
 
 def _prepared(name: str) -> Any:
-    try:
+    unknown = f"{name} does not exist as a path, nor in tensorflow-datasets"
+    with refusing(unknown, tfds.core.DatasetNotFoundError, ValueError):
         builder = tfds.builder(name, try_gcs=False)
-    except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        raise InputError(f"{name} does not exist as a path, nor in tensorflow-datasets") from error
     if builder.is_prepared():
         return builder
     if importlib.util.find_spec("tensorflow") is None:
@@ -79,12 +74,10 @@ def _prepared(name: str) -> Any:
             f"{name} is not prepared in {builder.data_dir}, and preparing it needs TensorFlow: "
             'install the extra, as in pip install ".[tensorflow]"'
         )
-    try:
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
-    except Exception as error:  # Its download errors share no narrower base.
-        raise InputError(f"tensorflow-datasets could not prepare {name}: {error}") from error
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    # Its download errors share no narrower base.
+    with refusing(f"tensorflow-datasets could not prepare {name}:", Exception):
+        builder.download_and_prepare(download_config=config)
     return builder
 
 

@@ -9,24 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 from flax import linen, nnx
-from jax import Array
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from jaxrobust.compiler.routing import Routed
+from jaxrobust.compiler import Routed
 from jaxrobust.core.shapes import Numbers
 from jaxrobust.errors import InputError
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, StaticPartial
 
 ModelLike = nnx.Module | Callable[..., Any]
 """A `Model`, an NNX or Equinox module, or a function of a batch. `as_model` wraps the others."""
 
-_EVALUATION_FLAGS = {
-    "train": False,
-    "training": False,
-    "is_training": False,
-    "deterministic": True,
-    "use_running_average": True,
-}
+_TRUE_IN_TRAINING = "train", "training", "is_training"
+_TRUE_IN_EVALUATION = "deterministic", "use_running_average"
 
 
 def as_model(net: ModelLike | linen.Module, params: PyTree = None) -> Model:
@@ -57,11 +51,12 @@ def as_model(net: ModelLike | linen.Module, params: PyTree = None) -> Model:
 def _as_written(net: Any, params: Any) -> Model:
     if isinstance(net, nnx.Module):
         graph, state = nnx.split(evaluation_view(net))
-        return Model(_Nnx(graph), jax.tree.map(lambda leaf: leaf, state))
+        return Model(StaticPartial(_call_nnx, graph), jax.tree.map(lambda leaf: leaf, state))
     if isinstance(net, linen.Module):
         if params is None:
             raise InputError("a linen module needs its variables: as_model(module, variables)")
-        return Model(_Linen(net), params if "params" in params else {"params": params})
+        variables = params if "params" in params else {"params": params}
+        return Model(StaticPartial(_call_linen, net), variables)
     equinox = sys.modules.get("equinox")
     if equinox is not None and isinstance(net, equinox.Module):
         return _with_array_leaves(_call_equinox, (equinox.nn.inference_mode(net), params))
@@ -105,25 +100,19 @@ def evaluation_view(net: nnx.Module) -> nnx.Module:
 def mode_flags(module: Any, *, training: bool) -> dict[str, Any]:
     """Values for arguments such as `train`, where the module takes them when called."""
     accepted = inspect.signature(type(module).__call__).parameters
-    return {name: flag != training for name, flag in _EVALUATION_FLAGS.items() if name in accepted}
+    flags = dict.fromkeys(_TRUE_IN_TRAINING, training)
+    flags |= dict.fromkeys(_TRUE_IN_EVALUATION, not training)
+    return {name: flag for name, flag in flags.items() if name in accepted}
 
 
-@dataclass(frozen=True)
-class _Nnx:
-    graph: nnx.GraphDef
-
-    def __call__(self, state: nnx.State, x: Array) -> Array:
-        net = nnx.merge(self.graph, state, copy=True)
-        return net(x, **mode_flags(net, training=False))
+def _call_nnx(graph: nnx.GraphDef, state: nnx.State, x: Array) -> Array:
+    net = nnx.merge(graph, state, copy=True)
+    return net(x, **mode_flags(net, training=False))
 
 
-@dataclass(frozen=True)
-class _Linen:
-    module: linen.Module
-
-    def __call__(self, variables: Any, x: Array) -> Any:
-        with linen.intercept_methods(_evaluate_linen_layer):
-            return self.module.apply(variables, x, **mode_flags(self.module, training=False))
+def _call_linen(module: linen.Module, variables: Any, x: Array) -> Any:
+    with linen.intercept_methods(_evaluate_linen_layer):
+        return module.apply(variables, x, **mode_flags(module, training=False))
 
 
 def _evaluate_linen_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax import Array
-from jaxtyping import PyTree, Real
+from jaxtyping import Array, PyTree, Real
 
 from jaxrobust.core.shapes import Logits
 from jaxrobust.models import heads
@@ -40,3 +39,14 @@ def exact_logits(model: Model, x: Array) -> Array:
 
 
 jitted_logits = jax.jit(Model.__call__)
+
+
+@dataclass(frozen=True)
+class StaticPartial:
+    """Like `functools.partial`, but equal for equal arguments, so jit reuses its work."""
+
+    fn: Callable[..., Array]
+    first: Any
+
+    def __call__(self, params: Any, x: Array) -> Array:
+        return self.fn(self.first, params, x)

@@ -1,7 +1,7 @@
 """bfloat16 for matrix products and convolutions. Everything between them stays float32."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.compiler import jaxprs
-from jaxrobust.models.model import Model
+from jaxrobust.models.model import Model, StaticPartial
 from jaxrobust.models.searchable import searchable
 
 
@@ -27,7 +27,7 @@ def in_bfloat16(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def with_bfloat16_gradients(model: Model) -> Model:
     """The logits stay float32, so no attack stops at a success that is only rounding."""
     model = searchable(model)
-    return replace(model, apply=_Bfloat16Gradients(model.apply))
+    return replace(model, apply=StaticPartial(_call, model.apply))
 
 
 def _rounded(
@@ -37,17 +37,8 @@ def _rounded(
     if asked not in (None, jnp.float32) or any(operand.dtype != jnp.float32 for operand in types):
         return None
     params = {**params, "precision": None, "preferred_element_type": jnp.dtype(result)}
-    return jax.jit(
-        lambda *operands: primitive.bind(*map(jnp.bfloat16, operands), **params).astype(jnp.float32)
-    )
-
-
-@dataclass(frozen=True)
-class _Bfloat16Gradients:
-    apply: Callable[[Any, Array], Array]
-
-    def __call__(self, params: Any, x: Array) -> Array:
-        return _call(self.apply, params, x)
+    product = partial(primitive.bind, **params)
+    return jax.jit(lambda *operands: product(*map(jnp.bfloat16, operands)).astype(jnp.float32))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

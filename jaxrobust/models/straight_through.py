@@ -6,6 +6,7 @@ of zero, or code that JAX cannot differentiate. No value changes.
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Call, Node, Trace
+from jaxrobust.compiler import Call, Node, Trace, tracing
 from jaxrobust.models.heads.elementwise import is_same, scalar
 
 _STAIRCASES = {"round", "floor", "ceil", "sign", "stop_gradient"}
@@ -85,10 +85,7 @@ class StraightThrough:
         elif name == "gather" and _is_lookup(node):
             ramp = _along_a_table(node, operands[0], operands[1], smooth[1])
         elif name in tracing.MOVES | {"reduce_sum"}:
-            moved = (tracing.is_data(node, place) for place in range(len(operands)))
-            ramp = node.apply(
-                *(s if m else v for s, v, m in zip(smooth, operands, moved, strict=True))
-            )
+            ramp = tracing.apply_to_data(node, smooth, operands)
         elif name in _RAMPS:
             ramp = _RAMPS[name](*smooth)
         else:
@@ -109,10 +106,8 @@ class StraightThrough:
             if not inputs or node.operation in tracing.PRODUCTS:
                 origins[node], smoothly[node], behind[node] = {node}, {node}, set()
                 continue
-            origins[node], smoothly[node], behind[node] = (
-                set[Node]().union(*(known[operand] for operand in inputs))
-                for known in (origins, smoothly, behind)
-            )
+            for known in origins, smoothly, behind:
+                known[node] = set[Node]().union(*(known[operand] for operand in inputs))
             if node not in self._trusted and _is_step(node):
                 steps.add(node)
                 smoothly[node], behind[node] = set(), behind[node] | {node}
@@ -120,9 +115,7 @@ class StraightThrough:
                 smoothly[node] = set()
             elif node.operation in _ARITHMETIC:
                 for one, other in itertools.permutations(inputs, 2):
-                    accompanied |= {
-                        step for step in behind[one] if origins[step] <= smoothly[other]
-                    }
+                    accompanied |= {s for s in behind[one] if origins[s] <= smoothly[other]}
                 behind[node] -= accompanied
         return steps - accompanied
 
@@ -133,10 +126,8 @@ def _is_lookup(gather: Node) -> bool:
 
 
 def _along_a_table(node: Node, table: Array, index: Array, smooth_index: Array) -> Array:
-    after, before = (
-        jnp.float32(node.apply(table, neighbour, mode=lax.GatherScatterMode.CLIP))
-        for neighbour in (index + 1, jnp.maximum(index, 1) - 1)
-    )
+    look_up = partial(node.apply, table, mode=lax.GatherScatterMode.CLIP)
+    after, before = (jnp.float32(look_up(at)) for at in (index + 1, jnp.maximum(index, 1) - 1))
     return smooth_index[..., 0] * (after - before) / 2
 
 
@@ -202,10 +193,7 @@ def _has_gradient(call: Call) -> bool:
 
     def real_results(*moving: Array) -> list[Array]:
         given = dict(zip(places, moving, strict=True))
-        operands = (
-            given[place] if place in given else jnp.zeros(node.type.shape, node.type.dtype)
-            for place, node in enumerate(call.inputs)
-        )
+        operands = (given.get(i, jnp.zeros_like(node.type)) for i, node in enumerate(call.inputs))
         results = zip(call.outputs, call.apply(*operands), strict=True)
         return [result for node, result in results if tracing.is_real(node)]
 

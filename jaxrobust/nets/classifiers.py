@@ -1,5 +1,6 @@
 """The built-in networks."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,11 +34,8 @@ class Classifier(nnx.Module):
     @property
     def config(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {
-            "input_shape": self.input_shape,
-            "num_classes": self.num_classes,
-            "dropout": self.dropout.rate,
-        }
+        sizes = {"input_shape": self.input_shape, "num_classes": self.num_classes}
+        return {**sizes, "dropout": self.dropout.rate}
 
     def _checked(self, x: Array) -> Array:
         # Layouts that differ only by axes of length 1, or are flat, hold the same numbers.
@@ -84,7 +82,7 @@ class FC(Classifier):
         super().__init__(input_shape, num_classes, dropout, rngs)
         widths = (math.prod(self.input_shape), *_sizes("hidden", hidden))
         self.hidden = nnx.List(
-            [nnx.Linear(widths[i], widths[i + 1], rngs=rngs) for i in range(len(widths) - 1)]
+            [nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths)]
         )
         self.output = nnx.Linear(widths[-1], self.num_classes, rngs=rngs)
 

@@ -1,6 +1,7 @@
 """The measurements that a report adds to an audit, each on a sample sized to keep it quick."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from jaxrobust.auditing import Audit
 from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import NoGradient
 from jaxrobust.models import Model
-from jaxrobust.runtime.evaluate import run_attack
+from jaxrobust.runtime import run_attack
 
 RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
@@ -60,11 +61,9 @@ def is_image(x: np.ndarray) -> bool:
 
 def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[TransformRow]:
     rows = evenly_spaced(len(x), int(np.clip(_TRANSFORM_FEATURES // x[0].size, 4, 100)))
-    table = []
+    table, test = [], partial(certify.sequential, model, x[rows], max_samples=_MOST_SAMPLES)
     for transform in transforms.Rotation(10), transforms.Brightness(0.1), transforms.Blur(1):
-        found = certify.sequential(
-            model, x[rows], transform, RISK, ALPHA, audit.seed, max_samples=_MOST_SAMPLES
-        )
+        found = test(transform, RISK, ALPHA, audit.seed)
         correct = found.prediction == audit.y[rows]
         counts = (int((mask & correct).sum()) for mask in (found.certified, found.undecided))
         table.append(TransformRow(found.distribution, len(rows), *counts))

@@ -16,24 +16,18 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxrobust.auditing import Audit
-from jaxrobust.auditing.result import VERDICTS
+from jaxrobust.auditing import VERDICTS, Audit
 from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.core.shapes import InputsLike
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model, ModelLike, as_model
 from jaxrobust.report import evidence
-from jaxrobust.runtime.checks import check_model
-from jaxrobust.runtime.evaluate import predict
-from jaxrobust.runtime.files import PathLike, write_atomically
+from jaxrobust.runtime import PathLike, check_model, predict, write_atomically
 from jaxrobust.threats import check_inputs
 
 _GALLERY, _CLASSES_IN_TEXT = 12, 10
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("jaxrobust.report", ""),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-)
+_LOADER = jinja2.PackageLoader("jaxrobust.report", "")
+_TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,9 +113,7 @@ def _classes(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
         counts = {verdict: int((own == verdict).sum()) for verdict in VERDICTS}
         lower, upper = counts["certified"], counts["certified"] + counts["undecided"]
         bracket = {"lower": lower / len(own), "upper": upper / len(own)}
-        rows.append(
-            {"label": label, "name": names[label], "examples": len(own), **counts, **bracket}
-        )
+        rows.append({"label": label, "name": names[label], "examples": len(own)} | counts | bracket)
     return sorted(rows, key=lambda row: (row["upper"], row["lower"]))
 
 
@@ -134,14 +126,9 @@ def _gallery(
         change = np.atleast_3d(audit.x_adv[row] - x[row]).mean(axis=-1)
         change = colormaps["RdBu_r"](0.5 + change / (2 * np.abs(change).max() or 1))[..., :3]
         pictures = {"clean": x[row], "attacked": audit.x_adv[row], "change": change}
-        cards.append(
-            {
-                "source": f"example {row}" if files is None else files[row],
-                "label": names[audit.y[row]],
-                "seen": names[seen],
-                "pictures": {name: _picture(values) for name, values in pictures.items()},
-            }
-        )
+        source = f"example {row}" if files is None else files[row]
+        card = {"source": source, "label": names[audit.y[row]], "seen": names[seen]}
+        cards.append({**card, "pictures": {name: _picture(a) for name, a in pictures.items()}})
     return cards
 
 
@@ -157,9 +144,8 @@ def _chart(curve: evidence.Curve, audit: Audit) -> str:
     figure, eps = Figure(figsize=(5.2, 3.2), layout="constrained"), float(audit.threat.eps)
     axis = figure.subplots()
     axis.step(curve.eps, 100 * curve.unbroken, where="post", color="#b4442c", label="not broken")
-    axis.fill_between(
-        [0, eps], 100 * curve.certified, color="#2a7d5f", alpha=0.35, label="certified"
-    )
+    certified = 100 * curve.certified
+    axis.fill_between([0, eps], certified, color="#2a7d5f", alpha=0.35, label="certified")
     axis.axvline(eps, color="grey", linestyle=":", label="this audit")
     axis.set(xlabel="eps", ylabel="examples (%)", xlim=(0, 2 * eps), ylim=(0, 102))
     figure.legend(loc="outside upper center", ncols=3, frameon=False)

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from jaxrobust.core.shapes import Inputs, InputsLike, LabelsLike
 from jaxrobust.errors import InputError
 from jaxrobust.models import ModelLike
-from jaxrobust.runtime.evaluate import predict
-from jaxrobust.runtime.files import PathLike, write_atomically
+from jaxrobust.runtime import PathLike, predict, write_atomically
 
 
 def example_figure(
@@ -37,9 +36,8 @@ def example_figure(
             colour = "black" if predicted[column] == y[column] else "firebrick"
             above.set_title(f"seen as {predicted[column]}", fontsize=9, color=colour)
             drawn = below.imshow(delta[column], cmap="RdBu_r", vmin=-scale, vmax=scale)
-        figure.colorbar(drawn, ax=axes[2 + 2 * index], pad=0.01, aspect=8).ax.tick_params(
-            labelsize=8
-        )
+        bar = figure.colorbar(drawn, ax=axes[2 + 2 * index], pad=0.01, aspect=8)
+        bar.ax.tick_params(labelsize=8)
     for axis, name in zip(axes[:, 0], names, strict=True):
         axis.set_ylabel(name, fontsize=9, parse_math=False)
     return figure

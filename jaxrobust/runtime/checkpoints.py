@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,22 +65,14 @@ def with_weights(net: nnx.Module, weights: dict[Any, Any]) -> nnx.Module:
     return nnx.merge(graph, stored, *streams)
 
 
-def write_checkpoint(
-    path: PathLike,
-    net: nnx.Module,
-    *,
-    optimizer_state: Any = None,
-    training: dict[str, Any] | None = None,
-    overwrite: bool,
+def write(
+    path: PathLike, net: nnx.Module, optimizer_state: Any, run: Any, *, overwrite: bool
 ) -> None:
     leaves = _named_leaves("net", weights_of(net)) | _named_leaves("optimizer", optimizer_state)
     # safetensors scrambles arrays that are not in C order.
     tensors = {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
-    metadata = {
-        "version": FORMAT_VERSION,
-        "architecture": describe_architecture(net),
-        "training": training,
-    }
+    architecture = describe_architecture(net)
+    metadata = {"version": FORMAT_VERSION, "architecture": architecture, "training": run}
     content = safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(metadata)})
     write_atomically(path, content, overwrite=overwrite)
 
@@ -90,7 +83,5 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
 
 
 def _named_leaves(section: str, tree: Any) -> dict[str, Any]:
-    return {
-        f"{section}/{jax.tree_util.keystr(path, simple=True, separator='/')}": leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    name_of = partial(jax.tree_util.keystr, simple=True, separator="/")
+    return {f"{section}/{name_of(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -6,7 +6,7 @@ import numpy as np
 from flax.errors import TraceContextError
 from jax import Array
 
-from jaxrobust.errors import InputError, first_line
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.models import Model
 from jaxrobust.models.heads import refusals
 
@@ -14,20 +14,13 @@ from jaxrobust.models.heads import refusals
 def check_model(model: Model, x: np.ndarray) -> int:
     """Refuse a model that is not a fixed map from each example to logits; return its classes."""
     first, last = (x[0], x[-1]) if len(x) else np.zeros((2, *x.shape[1:]), np.float32)
-    try:
+    stateful = "the model changes a module's state when called: pass the module itself to as_model"
+    with (
+        refusing(f"the model fails on examples of shape {x.shape[1:]}:", TypeError, ValueError),
+        refusing("the model is not a JAX function:", jax.errors.JAXTypeError),
+        refusing(stateful, TraceContextError),
+    ):
         logits = np.asarray(jax.block_until_ready(_probe(model, first, last)))
-    except InputError:
-        raise
-    except TraceContextError as error:
-        raise InputError(
-            "the model changes a module's state when called: pass the module itself to as_model"
-        ) from error
-    except jax.errors.JAXTypeError as error:
-        raise InputError(f"the model is not a JAX function: {first_line(error)}") from error
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"the model fails on examples of shape {x.shape[1:]}: {first_line(error)}"
-        ) from error
     if len(x) == 0:
         return logits.shape[-1]
     if not np.isfinite(logits).all():

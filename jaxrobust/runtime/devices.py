@@ -105,10 +105,8 @@ def unplaced(tree: T) -> T:
             return leaf
         leaf = _addressable(leaf)
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = jax.random.key_data(leaf)
-            return jax.random.wrap_key_data(
-                jax.device_put(np.asarray(data)), impl=jax.random.key_impl(leaf)
-            )
+            data = jax.device_put(np.asarray(jax.random.key_data(leaf)))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         return jax.device_put(np.asarray(leaf))
 
     return jax.tree.map(copy, tree)
@@ -125,10 +123,8 @@ def split_rows(fn: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     def compiled(mesh: Mesh | None, common: Any, rows: Any) -> T:
         if mesh is None:
             return fn(common, rows)
-        spread = jax.shard_map(
-            fn, mesh=mesh, in_specs=(WHOLE, ROWS), out_specs=ROWS, check_vma=False
-        )
-        return spread(common, rows)
+        spread = jax.shard_map(mesh=mesh, in_specs=(WHOLE, ROWS), out_specs=ROWS, check_vma=False)
+        return spread(fn)(common, rows)
 
     @wraps(fn)
     def run(common: Any, rows: Any) -> T:

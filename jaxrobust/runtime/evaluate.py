@@ -2,20 +2,17 @@
 
 import jax
 import numpy as np
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
 from jaxrobust.core.checks import check_batch, check_labels
 from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
-from jaxrobust.errors import InputError
-from jaxrobust.models import Model, ModelLike
-from jaxrobust.models.predictions import achieved
+from jaxrobust.errors import InputError, keeping
+from jaxrobust.models import Model, ModelLike, achieved
 from jaxrobust.models.searchable import searchable
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for
 from jaxrobust.runtime.checks import check_model
-from jaxrobust.runtime.interruption import keeping
 from jaxrobust.runtime.tasks import Batch, Task, all_logits, placed_model
 from jaxrobust.threats import Threat
 
@@ -75,9 +72,8 @@ def run_attack(
     if attack.needs_gradients:
         shape = size // devices.local_count() or 1, *task.x.shape[1:]
         masking.refuse_disconnected(searchable(task.model), jax.ShapeDtypeStruct(shape, "float32"))
-    result = AttackResult(
-        task.x.copy(), np.zeros(count, bool), np.full(count, np.inf, "f4"), np.zeros(count, "i4")
-    )
+    distance, queries = np.full(count, np.inf, np.float32), np.zeros(count, np.int32)
+    result = AttackResult(task.x.copy(), np.zeros(count, bool), distance, queries)
     runs, flat = np.zeros(count, int), np.zeros(count, bool)
     every_run = sum(stage.runs for stage in stages)
 

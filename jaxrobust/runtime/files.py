@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors.numpy
+from safetensors import SafetensorError, safe_open
 
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.runtime import devices
 
 PathLike = str | os.PathLike[str]
@@ -72,10 +72,8 @@ def _locked(lock_file: Path, output: Path) -> Iterator[None]:
         return
     new_folders = [folder for folder in lock_file.parents if not folder.exists()]
     lock = filelock.FileLock(lock_file, timeout=0)
-    try:
+    with refusing(f"another run is writing {output}; choose another name", filelock.Timeout):
         lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"another run is writing {output}; choose another name") from None
     try:
         yield
     finally:
@@ -109,18 +107,14 @@ def read_metadata(path: Path, key: str, latest_version: int, kind: str) -> dict[
     """The versioned JSON that a safetensors file keeps under `key`."""
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+    problem = f"{path} is truncated, or is not a safetensors file:"
+    with refusing(problem, SafetensorError), safe_open(path, "numpy") as file:
+        header = file.metadata() or {}
     if key not in header:
         raise InputError(f"{path} is a safetensors file, but not a jaxrobust {kind}")
-    try:
+    with refusing(f"{path} has damaged metadata", ValueError, KeyError, TypeError):
         metadata = json.loads(header[key])
         newer = metadata["version"] > latest_version
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} has damaged metadata") from error
     if newer:
         raise InputError(
             f"{path} has format version {metadata['version']}, and this release reads up to "

@@ -15,8 +15,7 @@ from jaxrobust.compiler import tracing
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
-from jaxrobust.models import Model, as_model, precision
-from jaxrobust.models.model import exact_logits
+from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, precision
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
@@ -52,13 +51,8 @@ class Attacked(NamedTuple):
     """Which survived at a point with no gradient."""
 
 
-@dataclass(frozen=True)
-class _Version:
-    apply: Callable[[Any, Array], Array]
-    computation: str
-
-    def __call__(self, params: Any, x: Array) -> Array:
-        return self.apply(params, x)
+def _versioned(version: tuple[Callable[..., Array], str], params: Any, x: Array) -> Array:
+    return version[0](params, x)
 
 
 @dataclass(frozen=True)
@@ -92,7 +86,8 @@ class Task:
         pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
         with jax.default_matmul_precision("highest"):
             digest = tracing.digest(tracing.trace(apply, params, pair))
-        return replace(self, model=Model(_Version(apply, digest), params), computation=digest)
+        model = Model(StaticPartial(_versioned, (apply, digest)), params)
+        return replace(self, model=model, computation=digest)
 
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))
@@ -117,17 +112,12 @@ class Task:
         self, fn: RowsFunction, rows: np.ndarray, size: int, label: str, progress: bool | None
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Yield some of `rows` at a time, with `fn(model, batch)` for them."""
-        batches = each_batch(
-            lambda part: fn(self.model, self.batch(part)), rows, size, label, progress
-        )
+        batches = each_batch(partial(self._apply, fn), rows, size, label, progress)
         return ((rows[place], results) for place, results in batches)
 
     def map(self, fn: RowsFunction, size: int, label: str, progress: bool | None) -> Any:
         """`fn(model, batch)` for all of the rows."""
-        rows = np.arange(len(self.x))
-        return map_batches(
-            lambda part: fn(self.model, self.batch(part)), rows, size, label, progress
-        )
+        return map_batches(partial(self._apply, fn), np.arange(len(self.x)), size, label, progress)
 
     def attack_survivors(
         self,
@@ -143,6 +133,9 @@ class Task:
                 solve_run = partial(_solve_run, stage.attack, np.uint32(self.seed), run)
                 for rows, results in self.each(solve_run, waiting, size, stage.name, progress):
                     yield Attacked(run, rows, *results)
+
+    def _apply(self, fn: RowsFunction, rows: np.ndarray) -> Any:
+        return fn(self.model, self.batch(rows))
 
 
 def placed_model(model: Any) -> Model:

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxrobust.core.rows import flat_rows, inner, is_traced, per_row
 from jaxrobust.core.shapes import Box, Inputs, Keys, Lengths, Numbers, PerExample, Scalar
@@ -179,6 +178,11 @@ class Threat(ABC):
     def slope(self, gradient: Inputs, x: Inputs) -> PerExample:
         """The most that a linear function gains per unit of distance, moving within the box."""
         raise self._declined("a minimum-norm attack")
+
+    def linear_distance(self, x: Inputs, margin: PerExample, gradient: Inputs) -> PerExample:
+        """The distance that would close `margin` if the model were linear; 0 where it is flat."""
+        distance = jnp.abs(margin) / self.slope(gradient, x)
+        return jnp.where(jnp.isfinite(distance), distance, 0.0)
 
     def shortest_step(self, x: Inputs, gradient: Inputs, change: PerExample) -> Inputs:
         """The shortest step in the box that alters a linear function by `change`; eps is ignored.

@@ -95,6 +95,5 @@ def scale_to_gain(gain: Array, shape: Array, room: Array, wanted: Array) -> Arra
 def fill_to_gain(gain: Array, room: Array, wanted: Array) -> Array:
     """The shortest step in L1 that gains `wanted`: fill the best coordinates first."""
     useful = gain > 0
-    return jnp.where(
-        useful, spend_l1(gain, jnp.where(useful, gain * room, 0.0), wanted) / gain, 0.0
-    )
+    gained = spend_l1(gain, jnp.where(useful, gain * room, 0.0), wanted)
+    return jnp.where(useful, gained / gain, 0.0)

@@ -11,8 +11,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxrobust.core.rows import flat_rows, per_row
 from jaxrobust.core.shapes import Inputs, Keys, Lengths, PerExample, Scalar

@@ -31,9 +31,8 @@ class Distillation:
         strength: Scalar,
     ) -> PerExample:
         teacher_logits, labels = y if isinstance(y, tuple) else (y, y.argmax(axis=1))
-        return losses.distillation(
-            training_logits(net, x), teacher_logits, labels, self.label_weight, self.temperature
-        )
+        weights = self.label_weight, self.temperature
+        return losses.distillation(training_logits(net, x), teacher_logits, labels, *weights)
 
 
 @jax.tree_util.register_dataclass

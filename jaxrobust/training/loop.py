@@ -14,16 +14,14 @@ from jaxrobust.core.rows import fingerprint
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_count, check_positive
 from jaxrobust.models import as_model
-from jaxrobust.runtime import checkpoints, devices
-from jaxrobust.runtime.checks import check_model
+from jaxrobust.runtime import check_model, checkpoints, devices
 from jaxrobust.runtime.files import PathLike, claimed_checkpoint
 from jaxrobust.threats import check_finite_eps, check_inputs
 from jaxrobust.training.objectives import Objective, Standard
 from jaxrobust.training.resume import RunFile
 from jaxrobust.training.run import Run, Schedule
 from jaxrobust.training.step import Recipe, TrainState
-from jaxrobust.transforms import checked_transform
-from jaxrobust.transforms.distributions import TransformLike
+from jaxrobust.transforms import TransformLike, checked_transform
 
 Net = TypeVar("Net", bound=nnx.Module)
 

@@ -13,8 +13,7 @@ from jaxrobust.attacks import PGD, Attack, Problem
 from jaxrobust.core.rows import example_keys
 from jaxrobust.core.shapes import Inputs, Labels, PerExample, RandomKey, Scalar
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.models import as_model, heads
-from jaxrobust.models.adapters import mode_flags
+from jaxrobust.models import as_model, heads, mode_flags
 from jaxrobust.models.searchable import searchable
 from jaxrobust.nets import LogisticRegression
 from jaxrobust.threats import Threat

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxrobust.core.rows import fingerprint
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.runtime import checkpoints
 from jaxrobust.threats import Threat
 from jaxrobust.training.step import TrainState
@@ -45,23 +45,19 @@ class RunFile:
         self.sketch = _sketch(self.start)
 
     def save(self, state: TrainState) -> None:
-        checkpoints.write_checkpoint(
-            self.path,
-            state.net,
-            optimizer_state=state.optimizer_state,
-            training={"step": int(state.step), "settings": self.settings, "start": self.sketch},
-            overwrite=self.overwrite or self.saved_step is not None,
-        )
+        run = {"step": int(state.step), "settings": self.settings, "start": self.sketch}
+        overwrite = self.overwrite or self.saved_step is not None
+        checkpoints.write(self.path, state.net, state.optimizer_state, run, overwrite=overwrite)
         self.saved_step = int(state.step)
 
     def resume(self, start: TrainState) -> TrainState:
         checkpoint = checkpoints.open_checkpoint(self.path)
-        try:
+        with refusing(
+            f"{self.path} holds no training run to resume", KeyError, TypeError, ValueError
+        ):
             run = checkpoint.metadata["training"]
             step, settings = int(run["step"]), dict(run["settings"])
-        except (KeyError, TypeError, ValueError):
-            raise InputError(f"{self.path} holds no training run to resume") from None
-        version_1_hash = settings.pop("initial_weights", None)
+        old_hash = settings.pop("initial_weights", None)  # Version 1 has it in place of "start".
         # Only the saved names are compared, so that a later release may add settings.
         for name, saved in settings.items():
             if self.settings.get(name) != saved:
@@ -70,12 +66,10 @@ class RunFile:
                     f"and this run has {self.settings.get(name)}"
                 )
         weights = checkpoint.restore("net", self.start)
-        if version_1_hash is None:
-            same_start = _sketches_agree(run.get("start", []), self.sketch)
+        if "start" in run:
+            same_start = _sketches_agree(run["start"], self.sketch)
         else:
-            same_start = version_1_hash == fingerprint(self.start) or _resembles(
-                weights, self.start
-            )
+            same_start = old_hash == fingerprint(self.start) or _resembles(weights, self.start)
         if not same_start:
             raise InputError(f"cannot resume {self.path}: it began with other initial_weights")
         state = TrainState.create(checkpoints.with_weights(start.net, weights), start.optimizer)
@@ -98,9 +92,8 @@ def _sketch(weights: Any) -> list[list[float]]:
 
 
 def _sketches_agree(a: list[list[float]], b: list[list[float]]) -> bool:
-    return len(a) == len(b) and all(
-        np.allclose(one, other, 0, 1e-4 * other[0]) for one, other in zip(a, b, strict=True)
-    )
+    agree = (np.allclose(one, other, 0, 1e-4 * other[0]) for one, other in zip(a, b, strict=True))
+    return len(a) == len(b) and all(agree)
 
 
 def _resembles(trained: Any, start: Any) -> bool:

@@ -13,11 +13,9 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxrobust.core.rows import padded
-from jaxrobust.errors import InputError, TrainingDiverged, check_count, check_positive, check_seed
-from jaxrobust.models import as_model
-from jaxrobust.models.model import jitted_logits
-from jaxrobust.runtime import devices
-from jaxrobust.runtime.batching import progress_bar
+from jaxrobust.errors import InputError, TrainingDiverged, check_counts, check_positive, check_seed
+from jaxrobust.models import as_model, jitted_logits
+from jaxrobust.runtime import devices, progress_bar
 from jaxrobust.training.resume import RunFile
 from jaxrobust.training.sharded import Trainer
 from jaxrobust.training.step import Recipe, TrainState
@@ -34,8 +32,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, examples: int, epochs: int, batch_size: int, ramp: float, seed: int) -> "Schedule":
-        check_count("epochs", epochs)
-        check_count("batch_size", batch_size)
+        check_counts(epochs=epochs, batch_size=batch_size)
         check_positive("ramp_epochs", ramp, zero=True)
         check_seed(seed)
         if ramp > epochs:

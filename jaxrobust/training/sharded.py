@@ -21,9 +21,8 @@ class Trainer:
 
     def __init__(self, state: TrainState, recipe: Recipe, seed: int) -> None:
         self._mesh = devices.global_mesh()
-        self.state, self._recipe, self._seed = devices.place(
-            (state, recipe, np.uint32(seed)), self._mesh
-        )
+        everything = state, recipe, np.uint32(seed)
+        self.state, self._recipe, self._seed = devices.place(everything, self._mesh)
 
     def step(self, x: np.ndarray, y: np.ndarray, threat: Threat | None) -> Array:
         """Start on one batch, and return its loss without waiting for it.
@@ -43,9 +42,8 @@ def _step(
     mesh: Mesh | None, count: int, state: TrainState, recipe: Recipe, batch: Any, seed: Array
 ) -> tuple[TrainState, Array]:
     def kept(tree: Any, spec: Any) -> Any:
-        return (
-            tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, spec))
-        )
+        sharding = None if mesh is None else NamedSharding(mesh, spec)
+        return tree if sharding is None else lax.with_sharding_constraint(tree, sharding)
 
     x, y, threat = kept(take_rows(batch, slice(count)), devices.ROWS)
     if threat is not None:

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax import Array
-from jaxtyping import PyTree, Real
+from jaxtyping import Array, PyTree, Real
 
-from jaxrobust.compiler.routing import Routed
+from jaxrobust.compiler import Routed
 from jaxrobust.core.shapes import Inputs, RandomKey, Scalar
-from jaxrobust.models.adapters import evaluation_view
+from jaxrobust.models import evaluation_view
 from jaxrobust.models.precision import in_bfloat16
 from jaxrobust.training.objectives import Objective
 from jaxrobust.transforms import Transform
@@ -101,21 +100,12 @@ def train_step(
     differentiate = jax.value_and_grad(Routed(total_loss), has_aux=True)
     differentiate = in_bfloat16(differentiate) if recipe.bfloat16 else differentiate
     (loss, statistics), gradients = differentiate(params)
-    updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
-        gradients,
-        state.optimizer_state,
-        params,
-        value=loss,
-        grad=gradients,
-        value_fn=lambda params: total_loss(params)[0],
-    )
-    return replace(
-        state,
-        params=_filled(state.params, optax.apply_updates(params, updates)),
-        statistics=statistics,
-        optimizer_state=optimizer_state,
-        step=state.step + 1,
-    ), loss
+    extras = {"value": loss, "grad": gradients, "value_fn": lambda params: total_loss(params)[0]}
+    optimizer = optax.with_extra_args_support(state.optimizer)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer_state, params, **extras)
+    state = replace(state, params=_filled(state.params, optax.apply_updates(params, updates)))
+    state = replace(state, statistics=statistics, optimizer_state=optimizer_state)
+    return replace(state, step=state.step + 1), loss
 
 
 def _filled(state: nnx.State, values: dict[Any, Any]) -> nnx.State:

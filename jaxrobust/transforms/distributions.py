@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxrobust.core.rows import take_rows
 from jaxrobust.core.shapes import Box, RandomKey
@@ -225,16 +224,10 @@ class _Custom(Transform):
         return list(self.name)
 
 
-BY_NAME: dict[str, Callable[..., Transform]] = {
-    "rotation": Rotation,
-    "translation": Translation,
-    "scale": Scale,
-    "brightness": Brightness,
-    "contrast": Contrast,
-    "gamma": Gamma,
-    "blur": Blur,
-    "noise": GaussianNoise,
-}
+_UNIFORM = Rotation, Translation, Scale, Brightness, Contrast, Gamma, Blur
+BY_NAME: dict[str, Callable[..., Transform]] = {kind.__name__.lower(): kind for kind in _UNIFORM}
+"""The built-in transformations, as the command line names them."""
+BY_NAME["noise"] = GaussianNoise
 
 
 def checked_transform(

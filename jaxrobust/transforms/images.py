@@ -5,9 +5,8 @@ Geometric ones work about the image's centre, interpolate bilinearly and fill wi
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.scipy.ndimage import map_coordinates
-from jaxtyping import ArrayLike, Float, Real
+from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxrobust.errors import InputError
 

@@ -1,5 +1,3 @@
 """A model's head: its last operations, which turn logits into probabilities or a decision."""
 
 from jaxrobust.models.heads.head import Cut, Head, logits_of, read_head
-
-__all__ = ["Cut", "Head", "logits_of", "read_head"]

@@ -9,29 +9,13 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, tracing
 
 Range = tuple[float, float]
 
-RISING: dict[str, Callable[..., Any]] = {
-    "logistic": special.expit,
-    "tanh": np.tanh,
-    "erf": special.erf,
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sqrt": np.sqrt,
-    "round": np.round,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "sign": np.sign,
-    "add": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-}
+_AS_IN_NUMPY = "tanh exp exp2 expm1 log log1p sqrt round floor ceil sign add"
+RISING: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
+RISING |= {"logistic": special.expit, "erf": special.erf, "max": np.maximum, "min": np.minimum}
 _FIRST_RISING = {"sub": operator.sub, "gt": np.greater, "ge": np.greater_equal}
 _FIRST_FALLING = {"neg": np.negative, "lt": np.less, "le": np.less_equal}
 SAME_VALUES = tracing.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze"}

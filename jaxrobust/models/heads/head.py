@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node, Trace
+from jaxrobust.compiler import Node, Trace, tracing
 from jaxrobust.core.rows import is_traced
 from jaxrobust.errors import InputError
 from jaxrobust.models.heads.links import Link, decision, links_from, unwrapped
@@ -66,9 +65,8 @@ class Head:
     @property
     def for_attacks(self) -> int:
         """Beneath all that could flatten a gradient, but outside a derivative of the user's."""
-        hidden = frozenset().union(
-            *(c.nodes - {*c.outputs} for c in self.program.every_call() if c.has_own_derivative)
-        )
+        own = (call for call in self.program.every_call() if call.has_own_derivative)
+        hidden = {node for call in own for node in call.nodes.difference(call.outputs)}
         reachable = [i + 1 for i, link in enumerate(self.links) if link.source not in hidden]
         bent = self._beneath(lambda link: not link.is_affine)
         depth = min([d for d in reachable if d >= bent], default=max(reachable, default=0))
@@ -109,10 +107,8 @@ class Head:
 
         def lead(number: float) -> float:
             number = _through(beneath, min(max(number, lowest), highest))
-            first, second = (
-                _through(c, number) if isinstance(c, list) else c for c in fork.columns
-            )
-            return second - first
+            values = [_through(c, number) if isinstance(c, list) else c for c in fork.columns]
+            return values[1] - values[0]
 
         return _crossing(lead, sign)
 

@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
+from jaxrobust.compiler import Node, tracing
 from jaxrobust.models.heads.elementwise import is_same, monotone, scalar
 from jaxrobust.models.heads.ranges import value_range
 
@@ -211,9 +210,8 @@ def _fork(node: Node) -> Link | None:
         if chain is not None:
             columns[index] = chain[: next(found).index(common)]
             signs.add(math.prod(link.sign for link in columns[index]) * (1 if index else -1))
-    return (
-        Link("fork", common, 1, sign=signs.pop(), columns=(*columns,)) if len(signs) == 1 else None
-    )
+    fork = Link("fork", common, 1, sign=min(signs), columns=(*columns,))
+    return fork if len(signs) == 1 else None
 
 
 def decision(output: Node, width: int) -> Link | None:

@@ -7,17 +7,9 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxrobust.compiler import tracing
-from jaxrobust.compiler.tracing import Node
-from jaxrobust.models.heads.elementwise import (
-    RISING,
-    SAME_VALUES,
-    Range,
-    clamp,
-    conversion,
-    is_same,
-    scalar,
-)
+from jaxrobust.compiler import Node, tracing
+from jaxrobust.models.heads import elementwise
+from jaxrobust.models.heads.elementwise import RISING, SAME_VALUES, Range, clamp, is_same, scalar
 
 ANYTHING: Range = (-math.inf, math.inf)
 
@@ -73,7 +65,7 @@ def _range(node: Node, ranges: dict[Node, Range]) -> Range:
     if name in _SELECTIONS:
         data = zip(operands, node.inputs, strict=True)
         return _hull([ends for ends, operand in data if operand.type.dtype == node.type.dtype])
-    if name == "convert_element_type" and (convert := conversion(node)):
+    if name == "convert_element_type" and (convert := elementwise.conversion(node)):
         return convert(operands[0][0]), convert(operands[0][1])
     if not tracing.is_real(node):
         return ANYTHING

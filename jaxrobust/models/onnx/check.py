@@ -11,23 +11,17 @@ import onnx.inliner
 import onnxruntime
 from jax import Array
 
-from jaxrobust.errors import InputError, first_line
+from jaxrobust.errors import InputError, first_line, refusing
 from jaxrobust.models.onnx.graph import Graph
 
 # Stands in for a height or width that the graph leaves open.
 _PROBE_SIZE = 64
+# A tensor of no more values than this may hold a shape.
+_SMALL = 64
 _MOST_FEATURES, _MOST_INPUTS, _MOST_VALUES = 2**24, 2**26, 2**29
 # What these return may hide any error in what they are given.
-_SATURATING = {
-    "Softmax",
-    "LogSoftmax",
-    "Hardmax",
-    "ArgMax",
-    "Sigmoid",
-    "HardSigmoid",
-    "Tanh",
-    "Clip",
-}
+_SOFTMAXES = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax"}
+_SATURATING = _SOFTMAXES | {"Sigmoid", "HardSigmoid", "Tanh", "Clip"}
 _WEIGHT_LAYERS = {"Gemm", "MatMul", "Conv"}
 
 
@@ -58,13 +52,11 @@ def _without_weights(proto: Any, sizes: list[int]) -> Any:
     """The graph with an input of these sizes, and with its large tensors as further inputs."""
     graph, describe = proto.graph, onnx.helper.make_tensor_value_info
     stored = {tensor.name for tensor in graph.initializer}
-    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= 64]
-    inputs = [
-        describe(i.name, onnx.TensorProto.FLOAT, sizes) for i in graph.input if i.name not in stored
-    ]
-    inputs += [
-        describe(t.name, t.data_type, t.dims) for t in graph.initializer if math.prod(t.dims) > 64
-    ]
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL]
+    large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > _SMALL]
+    (name,) = (value.name for value in graph.input if value.name not in stored)
+    inputs = [describe(name, onnx.TensorProto.FLOAT, sizes)]
+    inputs += [describe(tensor.name, tensor.data_type, tensor.dims) for tensor in large]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in graph.output]
     outline = onnx.helper.make_graph(graph.node, "outline", inputs, outputs, small)
     return onnx.helper.make_model(outline, opset_imports=proto.opset_import)
@@ -106,10 +98,8 @@ def _telling_values(graph: Graph) -> list[str]:
     names = [tail[0].outputs[0]] if layers else []
     names += [node.inputs[0] for node in tail if node.operator in _SATURATING]
     computed = {name for node in graph.nodes for name in node.outputs}
-    return [
-        *(name for name in dict.fromkeys(names) if name in computed - {graph.output}),
-        graph.output,
-    ]
+    inner = computed - {graph.output}
+    return [*(name for name in dict.fromkeys(names) if name in inner), graph.output]
 
 
 def _by_onnxruntime(path: Path, names: list[str], feed: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -121,10 +111,7 @@ def _by_onnxruntime(path: Path, names: list[str], feed: dict[str, np.ndarray]) -
     options.log_severity_level = 4
     folder = str(path.absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    try:
-        session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        return session.run(names, feed)
-    except Exception as error:  # Its errors share no narrower base.
-        raise InputError(f"onnxruntime cannot run {path}: {error}") from error
+    content, cpu = proto.SerializeToString(), ["CPUExecutionProvider"]
+    # Its errors share no narrower base.
+    with refusing(f"onnxruntime cannot run {path}:", Exception):
+        return onnxruntime.InferenceSession(content, options, providers=cpu).run(names, feed)

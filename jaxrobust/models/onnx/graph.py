@@ -63,12 +63,10 @@ class Graph:
         values |= {name: jnp.asarray(weight) for name, weight in weights.items()}
         values |= {name: jnp.moveaxis(values[name], (-1, -2), (0, 1)) for name in self.kernels}
         for node in self.nodes:
-            result = OPERATORS[node.operator](
-                *(values[name] for name in node.inputs), **node.attributes
-            )
-            values.update(
-                zip(node.outputs, result if isinstance(result, list) else [result], strict=False)
-            )
+            operands = (values[name] for name in node.inputs)
+            result = OPERATORS[node.operator](*operands, **node.attributes)
+            results = result if isinstance(result, list) else [result]
+            values.update(zip(node.outputs, results, strict=False))
         return values
 
     def _arranged(self, x: Array) -> Array:

@@ -39,9 +39,8 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 def _clip(x: Any, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    return _library(x, low, high).clip(
-        x, min if low is None else low, max if high is None else high
-    )
+    low, high = min if low is None else low, max if high is None else high
+    return _library(x, low, high).clip(x, low, high)
 
 
 def _reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:

@@ -9,7 +9,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from jaxrobust.compiler.routing import Routed
+from jaxrobust.compiler import Routed
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model
 from jaxrobust.models.onnx.check import check_sizes, compare_with_onnxruntime
@@ -43,17 +43,15 @@ def load_onnx(path: Path, channels_first: bool | None) -> Model:
     nodes = tuple(_read_node(node, opset) for node in graph.node)
     # A one-hot head is recognised by its values, so those must be known before the model runs.
     settings = {name for node in nodes if node.operator == "OneHot" for name in node.inputs}
-    constants = {
-        n: t for n, t in tensors.items() if t.dtype != np.float32 or t.size <= 1 or n in settings
-    }
-    weights = {name: tensor for name, tensor in tensors.items() if name not in constants}
+    weights = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size > 1}
+    weights = {name: tensor for name, tensor in weights.items() if name not in settings}
+    constants = {name: tensor for name, tensor in tensors.items() if name not in weights}
     if channels_first is None:
         channels_first = _is_channels_first(path, nodes, inputs[0].name, shape)
     kernels = tuple(sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv")))
     weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
-    whole = Graph(
-        nodes, constants, kernels, inputs[0].name, graph.output[0].name, shape, channels_first
-    )
+    ends = inputs[0].name, graph.output[0].name
+    whole = Graph(nodes, constants, kernels, *ends, shape, channels_first)
     model = Model(Routed(whole), jax.device_put(weights))
     compare_with_onnxruntime(path, whole, model.params)
     return model

@@ -1,0 +1,17 @@
+from .apgd import APGD as APGD
+from .autoattack import AutoAttack as AutoAttack
+from .base import Attack as Attack
+from .base import AttackResult as AttackResult
+from .base import Problem as Problem
+from .boundary import MinimumNormAttack as MinimumNormAttack
+from .fab import FAB as FAB
+from .first_success import FirstSuccess as FirstSuccess
+from .fmn import FMN as FMN
+from .lbfgs import LBFGS as LBFGS
+from .pgd import FGSM as FGSM
+from .pgd import PGD as PGD
+from .pgd import FastGradient as FastGradient
+from .pgd import IterativeSign as IterativeSign
+from .square import Square as Square
+from .staged import Stage as Stage
+from .staged import StagedAttack as StagedAttack

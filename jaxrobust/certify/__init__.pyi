@@ -1,0 +1,12 @@
+from . import cc_cert as cc_cert
+from . import statistics as statistics
+from .deterministic import BoundCertificate as BoundCertificate
+from .deterministic import bounds as bounds
+from .fixed_sample import RiskCertificate as RiskCertificate
+from .fixed_sample import monte_carlo as monte_carlo
+from .grid import empirical_robust_accuracy as empirical_robust_accuracy
+from .sequential_test import SequentialCertificate as SequentialCertificate
+from .sequential_test import sequential as sequential
+from .smoothed import SmoothingCertificate as SmoothingCertificate
+from .smoothed import smoothed_predict as smoothed_predict
+from .smoothed import smoothing as smoothing

@@ -1,0 +1,14 @@
+from .distillation import Distillation as Distillation
+from .distillation import LogitMatching as LogitMatching
+from .distillation import distill_step as distill_step
+from .interval import IntervalBound as IntervalBound
+from .loop import train as train
+from .objectives import TRADES as TRADES
+from .objectives import FastAdversarial as FastAdversarial
+from .objectives import Objective as Objective
+from .objectives import RobustLogistic as RobustLogistic
+from .objectives import SaddlePoint as SaddlePoint
+from .objectives import Standard as Standard
+from .step import Recipe as Recipe
+from .step import TrainState as TrainState
+from .step import train_step as train_step
