@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Real
+from jaxtyping import Float, Real
 
 from jaxrobust.core.rows import flat_rows, per_row
-from jaxrobust.core.shapes import Inputs, PerExample, Scalar
+from jaxrobust.core.shapes import Array, Inputs, PerExample, Scalar
 
 if TYPE_CHECKING:
     from jaxrobust.threats import Threat

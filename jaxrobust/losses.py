@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.shapes import Labels, Logits, PerExample
+from jaxrobust.core.shapes import Labels, Logits, PerExample, Scalar
 
 Loss = Callable[[Logits, Labels], PerExample]
 """What attacks take as `loss`: from logits and labels to a value for each example."""
@@ -58,8 +58,8 @@ def distillation(
     logits: Logits,
     teacher_logits: Logits,
     labels: Labels,
-    label_weight: float = 0.5,
-    temperature: float = 4.0,
+    label_weight: Scalar | float = 0.5,
+    temperature: Scalar | float = 4.0,
 ) -> PerExample:
     """`a CE(student, labels) + (1 - a) tau^2 KL(teacher || student)`, both softened by tau.
 

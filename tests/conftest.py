@@ -6,10 +6,13 @@ from pathlib import Path
 import jax
 import pytest
 import safetensors.numpy
+import shape_checks
 from flax import nnx
 from toys import reference_network, without_optimizations
 
 import jaxrobust as jrb
+
+shape_checks.enforce()
 
 
 @pytest.fixture(scope="module", autouse=True)

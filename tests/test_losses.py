@@ -1,7 +1,9 @@
 import jax
 import numpy as np
+import pytest
 from scipy import special
 
+import jaxrobust as jrb
 from jaxrobust import losses
 
 LOGITS = np.float32(np.random.default_rng(0).normal(size=(5, 4)) * 3)
@@ -31,3 +33,9 @@ def test_kl_is_finite_for_extreme_logits_and_zero_probabilities():
         )
         assert value == 400
         assert np.isfinite(gradients).all()
+
+
+def test_dlr_follows_its_formula():
+    logits, y = np.float32([[1, 6, 4, 2, 0]]), np.array([1])
+    assert jrb.losses.dlr(logits, y)[0] == pytest.approx(-(6 - 4) / (6 - 2))
+    assert jrb.losses.targeted_dlr(logits, y, np.array([4]))[0] == pytest.approx(-6 / (6 - 1.5))

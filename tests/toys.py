@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import optimize
 
 import jaxrobust as jrb
 
+STORED = Path(__file__).parent / "data"
 NORMS = [jrb.Linf, jrb.L2, jrb.L1]
 
 

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Bool, Float, Integer
 
 from jaxrobust.attacks import masking
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.display import Summarised, median, share
 from jaxrobust.core.rows import example_keys, flat_rows, is_traced, per_row, where_rows
 from jaxrobust.core.shapes import (
+    Array,
     Counts,
     Inputs,
     InputsLike,

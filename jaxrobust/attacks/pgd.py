@@ -47,7 +47,7 @@ class PGD(Attack):
         restarts: The number of runs, the first included.
         loss: `loss(logits, labels)`, one value per example: ascended on the label, or descended
             on the target. The default is cross-entropy in a form that does not underflow.
-        direction: The steepest ascent in the threat's norm, the gradient's sign, or the gradient.
+        direction: "steepest" in the threat's norm, the gradient's "sign", or the "gradient".
 
     Examples:
         >>> import jaxrobust as jrb

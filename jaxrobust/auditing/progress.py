@@ -127,7 +127,7 @@ class _File:
         if not self._behaves_the_same(arrays) or (
             same_software and metadata["computation"] != self.code["computation"]
         ):
-            raise InputError(f"cannot resume {self.path}: it is an audit of a different model")
+            raise InputError(f"cannot resume {self.path}: it is of a different model or threat")
         stage = np.array(metadata["stages"], object)[arrays["stage"]]
         if same_software:
             state.verdicts = np.array(metadata["verdicts"], object)[arrays["verdict"]]

@@ -13,7 +13,7 @@ from jaxrobust.blackbox.mimic import model_mimic
 from jaxrobust.blackbox.results import QueryResult
 from jaxrobust.blackbox.student import Student
 from jaxrobust.blackbox.teacher import Outputs, TeacherFunction
-from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
+from jaxrobust.core.shapes import HoldoutLike, InputsLike, LabelsLike, TargetLike
 from jaxrobust.runtime.batching import choose_batch_size
 from jaxrobust.threats import Threat
 from jaxrobust.training import LogitMatching
@@ -60,7 +60,7 @@ def transfer_attack(
     x: InputsLike,
     y: LabelsLike,
     threat: Threat,
-    holdout: InputsLike | None,
+    holdout: HoldoutLike | None,
     seed: int = 0,
     **options: Any,
 ) -> QueryResult:

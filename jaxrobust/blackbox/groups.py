@@ -59,5 +59,6 @@ def _propose(
     arguments: tuple[Any, ...],
 ) -> Array:
     keys = jax.vmap(jax.random.fold_in)(example_keys(key, rows), counts)
-    problem, units = Problem(model, *data, keys).evened()
-    return units.actual(problem.feasible(fn(problem, units.even(best), *arguments)))
+    problem = Problem(model, *data, keys)
+    even, units = problem.evened()
+    return problem.feasible(units.actual(fn(even, units.even(best), *arguments)))

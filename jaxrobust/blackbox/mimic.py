@@ -1,6 +1,6 @@
 """Model Mimic: attack a student that is distilled from the teacher's answers."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from flax import nnx
@@ -10,11 +10,12 @@ from jaxrobust.blackbox.results import QueryResult
 from jaxrobust.blackbox.shared import Shared
 from jaxrobust.blackbox.student import check_student
 from jaxrobust.blackbox.teacher import Outputs, TeacherFunction
-from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
+from jaxrobust.core.shapes import HoldoutLike, InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError
 from jaxrobust.threats import Threat, check_inputs
 
 
+@runtime_checkable
 class Method(Protocol):
     def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
         """Attack, given the hold-out inputs with their logits, and the targets' logits."""
@@ -25,7 +26,7 @@ def model_mimic(
     x: InputsLike,
     y: LabelsLike,
     threat: Threat,
-    holdout: InputsLike | None = None,
+    holdout: HoldoutLike | None = None,
     max_queries: int = 100,
     seed: int = 0,
     *,
@@ -53,7 +54,7 @@ def model_mimic(
         target: The class to aim for, or one for each example. Without it any wrong class will do.
         student: Any NNX module, which is copied; by default a dense network.
         method: `blackbox.Shared()` by default, or `blackbox.Published()`.
-        outputs: What the teacher returns, where that cannot be told from its first answer.
+        outputs: "logits", "probabilities" or "labels", if the first answer does not tell.
         num_classes: For a teacher of labels; by default the student's, or the classes seen first.
         batch_size: The most rows in one call to the teacher.
         progress: Whether to show a bar. By default, only on a terminal.
@@ -73,7 +74,7 @@ def model_mimic(
         array([ True, False])
     """
     method = Shared() if method is None else method
-    if not hasattr(method, "run") or isinstance(method, type):
+    if not isinstance(method, Method) or isinstance(method, type):
         raise InputError(f"expected a method such as blackbox.Published(), got {method!r}")
     classes = check_student(student, check_inputs(x, threat)) or num_classes
     terms = Terms(max_queries, seed, outputs, batch_size, classes)

@@ -44,6 +44,7 @@ class Published:
             raise InputError("the attack needs a random start, or all candidates are the same")
 
     def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
+        """Called by `model_mimic`."""
         budget = min(ledger.budget, (self.rounds or ledger.budget) * self.candidates)
         finite = not isinstance(self.objective, Distillation)
         for row in np.flatnonzero(ledger.attacked).tolist():

@@ -51,6 +51,7 @@ class Shared:
         check_count("train_steps", self.train_steps)
 
     def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
+        """Called by `model_mimic`."""
         student = Student(net, holdout, (ledger.x, clean), len(ledger.x) * ledger.budget, seed)
         size = choose_batch_size(GROUP_SIZE, len(ledger.x))
         for group in groups(ledger):

@@ -12,12 +12,15 @@ from jaxrobust import losses
 from jaxrobust.attacks.base import finite
 from jaxrobust.bounds import graph
 from jaxrobust.compiler import Node, tracing
+from jaxrobust.core.rows import flat_rows
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.models import Model, achieved, heads
 from jaxrobust.threats import Threat
 
 # Two graphs of the same arithmetic agree far more closely than this share of their logits.
 _UNLIKE = 1e-3
+# Rounding moves a projected point by less than this share of its size.
+_SLACK = 2.0**-18
 
 
 class Observations(NamedTuple):
@@ -32,6 +35,8 @@ class Observations(NamedTuple):
     """The largest magnitude among the logits."""
     wrong: Any
     """Whether the model's real prediction is not the label."""
+    escapes: Any
+    """Whether the point, which the threat allows, lies beyond what the threat calls its limits."""
 
 
 def head_for(model: Model, rows: int, x: Any) -> heads.Head:
@@ -57,7 +62,9 @@ def observe(model: Model, x: Array, y: Array, threat: Threat, keys: Array) -> Ob
         read = jax.vmap(lambda one: graph.evaluate(layers, one[None])[0])(point)
         size, wrong = jnp.abs(cut.plain).max(axis=1), achieved(cut.logits, y)
         following = threat.extreme(jnp.where(at_random, noise, finite(gradient)), x)
-        return following, Observations(point, leads(cut.plain), leads(read), size, wrong)
+        escapes = flat_rows(jnp.abs(point - x) > threat.limits(x) + _SLACK * (abs(x) + abs(point)))
+        seen = leads(cut.plain), leads(read), size, wrong, escapes.any(axis=1)
+        return following, Observations(point, *seen)
 
     noise = jax.vmap(lambda key: jax.random.normal(key, x.shape[1:], jnp.float32))(keys)
     with jax.default_matmul_precision("highest"):

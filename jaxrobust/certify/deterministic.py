@@ -58,7 +58,7 @@ def bounds(
         x: The inputs.
         y: Their labels.
         threat: Where an attacker may move each input, such as `Linf(0.1)`.
-        method: The strongest of the three to try.
+        method: The strongest to try: "ibp", "crown" or "alpha-crown".
         steps: Optimisation steps for each class that is left open.
         neurons: The most neurons per layer whose intervals CROWN tightens, the loosest first.
         stop_early: Leave an example once it is certified. Turn it off for the tightest margins.

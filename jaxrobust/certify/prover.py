@@ -75,6 +75,8 @@ class Prover:
         task = self._task
         least, wrong = np.empty(len(task.x)), np.empty(len(task.x), bool)
         for part, found in task.each(_observe_batch, rows, self._size, "", False):
+            if found.escapes.any():
+                raise InputError("the threat projects beyond its own limits, so nothing is proved")
             is_rival = task.y[part, None, None] != np.arange(task.classes)
             leads = np.nan_to_num(found.seen, nan=-np.inf)
             least[part] = leads.min(axis=(1, 2), where=is_rival, initial=np.inf)

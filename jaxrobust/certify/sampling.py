@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Float, Integer
 
 from jaxrobust.certify.statistics import check_probability
 from jaxrobust.core.checks import check_batch, check_labels
 from jaxrobust.core.display import Summarised
 from jaxrobust.core.rows import example_keys, padded, round_up
+from jaxrobust.core.shapes import Array
 from jaxrobust.errors import InputError, check_seed
 from jaxrobust.models import Model, exact_logits, top_class
 from jaxrobust.runtime import devices, placed_model, predict

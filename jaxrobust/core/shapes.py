@@ -5,14 +5,26 @@ A name that ends in `Like` also takes lists, and whatever else NumPy can read.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Key, Real, Shaped, UInt32
+from jaxtyping import ArrayLike, Bool, Float, Integer, Key, Real, Shaped, UInt32
+
+# At run time NumPy's arrays pass for JAX's, and numbers for arrays with no axes, as in JAX itself.
+if TYPE_CHECKING:
+    from jax import Array
+    from jax import Array as Number
+    from numpy import ndarray as NumPy
+else:
+    Array, Number, NumPy = jax.Array | np.ndarray, ArrayLike, np.ndarray | np.generic
 
 Inputs = Float[Array, "batch *features"]
 """A batch of examples, or of changes to them."""
 InputsLike = Shaped[ArrayLike, "batch *features"] | Sequence[object]
 """A batch of examples. It is converted to float32."""
+HoldoutLike = Shaped[ArrayLike, "spare *features"] | Sequence[object]
+"""Further examples of the same shape."""
 Labels = Integer[Array, " batch"]
 """A class for each example, counted from 0."""
 LabelsLike = Shaped[ArrayLike, "batch *encoding"] | Sequence[object]
@@ -27,13 +39,13 @@ Mask = Bool[Array, " batch"]
 """A truth value for each example."""
 Counts = Integer[Array, " batch"]
 """A whole number for each example."""
-Scalar = Real[Array, ""]
+Scalar = Real[Number, ""]
 """One number."""
-Numbers = Real[ArrayLike, "..."] | Sequence[object]
+Numbers = Shaped[ArrayLike, "..."] | Sequence[object]
 """A number, or an array of them."""
-RandomKey = Key[Array, ""] | UInt32[Array, " 2"]
+RandomKey = Key[jax.Array, ""] | UInt32[Array, " 2"]
 """From `jax.random.key`."""
-Keys = Key[Array, " batch"] | UInt32[Array, "batch 2"]
+Keys = Key[jax.Array, " batch"] | UInt32[Array, "batch 2"]
 """A random key for each example."""
 
 
@@ -43,5 +55,5 @@ Box = Sequence[Numbers | None] | Real[ArrayLike, "2 *shape"]
 """`(lower, upper)`. Each is a number, an array that broadcasts to the inputs, or None."""
 
 
-Float64 = Float[np.ndarray, "..."]
+Float64 = Float[NumPy, "..."]
 """What statistics give, in the shape of their arguments."""

@@ -52,7 +52,7 @@ def load_dataset(
             or a tensorflow-datasets name. A path wins over a name, unless that starts "tfds:".
         split: Such as "train" or "test". tensorflow-datasets also takes slices: "test[:500]".
         max_bytes: Data that would take more memory is refused before it is read.
-        channels: Where a stored array has them, if its shape does not show.
+        channels: "first", "last" or "none", if a stored array's shape does not show.
         scale: The stored value of white. By default 255 for bytes, 65535 for 16 bits, else 1.
         size: For encoded images: scale each to cover this (height, width), and crop the centre.
 

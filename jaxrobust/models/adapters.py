@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 from flax import linen, nnx
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxrobust.compiler import Routed
-from jaxrobust.core.shapes import Numbers
+from jaxrobust.core.shapes import Array, Numbers
 from jaxrobust.errors import InputError
 from jaxrobust.models.model import Model, StaticPartial
 

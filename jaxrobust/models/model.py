@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jaxtyping import Array, PyTree, Real
+from jaxtyping import PyTree, Real
 
-from jaxrobust.core.shapes import Logits
+from jaxrobust.core.shapes import Array, Logits
 from jaxrobust.models import heads
 
 

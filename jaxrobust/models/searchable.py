@@ -25,7 +25,7 @@ class Searchable(Model):
 def searchable(model: Model, *, straight_through: bool = True) -> Searchable:
     if isinstance(model, Searchable):
         return model
-    return Searchable(StaticPartial(_opened, (model.apply, straight_through)), model.params)
+    return Searchable(StaticPartial(_reopened, (model.apply, straight_through)), model.params)
 
 
 def has_steps(model: Model, x: Any) -> bool:
@@ -34,12 +34,15 @@ def has_steps(model: Model, x: Any) -> bool:
     return bool(StraightThrough(head.program, head.node_at(head.for_attacks), True).opened)
 
 
+def _reopened(how: tuple[Callable[..., Array], bool], params: Any, x: Array) -> Array:
+    return _opened(Model(how[0], params), x, how[1])
+
+
 # Attacks call their model in many places, and jit has it read only once.
-@partial(jax.jit, static_argnums=0)
-def _opened(how: tuple[Callable[..., Array], bool], params: Any, x: Array) -> Array:
-    apply, straight_through = how
-    head = heads.read_head(apply, params, x)
+@partial(jax.jit, static_argnums=2)
+def _opened(model: Model, x: Array, straight_through: bool) -> Array:
+    head = heads.read_head(model.apply, model.params, x)
     refusals.check_operations(head)
     depth = head.for_attacks
     steps = StraightThrough(head.program, head.node_at(depth), straight_through)
-    return head.run(depth, (params, x), opened=steps.opened, interpreter=steps.run).logits
+    return head.run(depth, (model.params, x), opened=steps.opened, interpreter=steps.run).logits

@@ -2,11 +2,11 @@
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
 from jaxrobust.core.checks import check_batch, check_labels
-from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
+from jaxrobust.core.shapes import Array, InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError, keeping
 from jaxrobust.models import Model, ModelLike, achieved
 from jaxrobust.models.searchable import searchable

@@ -19,7 +19,7 @@ from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, preci
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
-from jaxrobust.threats import Threat, check_inputs
+from jaxrobust.threats import NORMS, Threat, check_inputs
 
 # The few survivors of an attack get batches this small, so that little of their work is padding.
 _SMALL_BATCH, _FEW_SURVIVORS = 16, 48
@@ -55,6 +55,10 @@ def _versioned(version: tuple[Callable[..., Array], str], params: Any, x: Array)
     return version[0](params, x)
 
 
+def _geometry(threat: Threat, x: Array) -> tuple[Array | None, ...]:
+    return threat.project(-x, x), threat.limits(x), threat.worst_drop(-x, x), threat.l2_radius(x)
+
+
 @dataclass(frozen=True)
 class Task:
     """A model, data and threat that have passed every check."""
@@ -67,7 +71,7 @@ class Task:
     classes: int
     seed: int
     computation: str | None = None
-    """After `afresh`, a hash of the model's operations and of all that it closes over."""
+    """After `afresh`, a hash of the model's and the threat's operations, and all they use."""
 
     @classmethod
     def of(
@@ -86,6 +90,9 @@ class Task:
         pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
         with jax.default_matmul_precision("highest"):
             digest = tracing.digest(tracing.trace(apply, params, pair))
+        if len(self.x) and type(self.threat) not in NORMS.values():
+            one = self.batch(np.zeros(1, int))
+            digest += tracing.digest(tracing.trace(_geometry, one.threat, one.x))
         model = Model(StaticPartial(_versioned, (apply, digest)), params)
         return replace(self, model=model, computation=digest)
 

@@ -2,23 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxrobust.core.rows import flat_rows, inner, is_traced, per_row
-from jaxrobust.core.shapes import Box, Inputs, Keys, Lengths, Numbers, PerExample, Scalar
+from jaxrobust.core.shapes import Array, Box, Inputs, Keys, Lengths, Numbers, PerExample, Scalar
 from jaxrobust.errors import InputError
 from jaxrobust.threats import geometry
 from jaxrobust.threats.units import Units
 
 T = TypeVar("T")
 
-# These describe the set that `project` defines, so they are not inherited past a new `project`.
-_CLAIMS = "limits", "worst_drop", "ball_drop", "l2_radius", "extreme"
+# The first methods shape the set of allowed points, and the others rest on its shape.
+_SHAPING = {"project", "eps_for", "room", "clip"}
+_CLAIMS = "limits", "worst_drop", "ball_drop", "l2_radius", "extreme", "evened"
 # Stands in for no limit, and is small enough to square in float32.
 _FAR = 1e15
 
@@ -31,7 +34,8 @@ class Threat(ABC):
     `limits` too. That also holds for a subclass of a built-in threat that redefines `project`.
 
     A subclass's own fields pass through `with_eps`, `jax.jit` and batching. Those that hold arrays
-    must broadcast to the inputs, as `bounds` do. Any others are static.
+    must broadcast to the inputs, as `bounds` do. Any others are static. Work out what depends on
+    eps where it is used, since `with_eps` does not call `__init__`.
 
     Args:
         eps: The largest `norm` of a change. It is a number, a vector with a value for each example,
@@ -45,7 +49,7 @@ class Threat(ABC):
         ...     def norm(self, delta):
         ...         return jnp.abs(delta).reshape(len(delta), -1).max(axis=1)
         ...     def project(self, x_adv, x):
-        ...         return self.clip(jnp.clip(x_adv, x, x + self.eps_for(x)))
+        ...         return self.clip(jnp.clip(x_adv, x, x + self.eps))
         >>> model = lambda x: x[:, 0] - 0.5  # Class 1 if the feature is above 0.5.
         >>> jrb.run_attack(model, [[0.45], [0.55]], [0, 1], Brighter(0.1)).success
         array([ True, False])
@@ -80,13 +84,14 @@ class Threat(ABC):
             vars(threat).update([*zip(names, arrays, strict=True), *settings], _array_names=names)
             return threat
 
-        def depth(method: str) -> int:
-            return next(i for i, base in enumerate(cls.__mro__) if method in vars(base))
-
         jax.tree_util.register_pytree_node(cls, flatten, rebuild)
+        shapers = [base for base in cls.__mro__ if _SHAPING & vars(base).keys()]
         for claim in _CLAIMS:
-            if depth(claim) > depth("project"):
+            author = next(base for base in cls.__mro__ if claim in vars(base))
+            if not all(issubclass(author, shaper) for shaper in shapers):
                 setattr(cls, claim, getattr(Threat, claim))
+        for name in {"project", "limits"} & vars(cls).keys():
+            setattr(cls, name, _with_broadcasting_eps(getattr(cls, name)))
 
     def __repr__(self) -> str:
         rest = "".join(f", {name}={value!r}" for name, value in self.fields()[1].items())
@@ -118,7 +123,7 @@ class Threat(ABC):
         """Each example's largest eps."""
         return jnp.broadcast_to(flat_rows(self.eps_for(x)).max(axis=1), len(x))
 
-    def clip(self, x: Inputs) -> Inputs:
+    def clip(self, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
         """The nearest point in the box."""
         return jnp.clip(x, self.lower, self.upper)
 
@@ -153,7 +158,9 @@ class Threat(ABC):
 
     def extreme(self, gradient: Inputs, x: Inputs) -> Inputs:
         """An allowed point far along `gradient`; for the built-in threats, the farthest."""
-        return self.project(x + jnp.sign(gradient) * jnp.minimum(self.limits(x), _FAR), x)
+        # Without `limits`, so that bounds can hold those against the result.
+        corner = x + jnp.sign(gradient) * jnp.minimum(Threat.room(self, x, gradient), _FAR)
+        return self.clip(self.project(corner, x))
 
     def limits(self, x: Inputs) -> Float[Array, "#batch *#features"]:
         """At least as far as each feature can move. Certificates rest on this."""
@@ -168,7 +175,8 @@ class Threat(ABC):
 
         It must be a sum of terms that are never negative, so that its rounding has a known bound.
         """
-        up, down = (jnp.minimum(self.room(x, jnp.float32(s)), self.limits(x)) for s in (1, -1))
+        rooms = self.upper - x, x - self.lower
+        up, down = (jnp.minimum(jnp.maximum(room, 0.0), self.limits(x)) for room in rooms)
         return inner(jnp.maximum(gradient, 0), down) + inner(jnp.maximum(-gradient, 0), up)
 
     def ball_drop(self, gradient: Float[Array, "#batch *features"], x: Inputs) -> Lengths:
@@ -205,7 +213,7 @@ class Threat(ABC):
 
     def aligned(self, shape: tuple[int, ...]) -> Self:
         """For inputs of `shape`: eps as a scalar, a vector by example, or else of their rank."""
-        threat = jax.tree.map(lambda a: _of_rank(a, len(shape)) if a.ndim else a, self)
+        threat = jax.tree.map(lambda a: _of_rank(a, len(shape)) if np.ndim(a) else a, self)
         if self.eps.size == 1:
             return threat._with(eps=self.eps.reshape(()))
         by_example = self.eps.shape == (shape[0], *[1] * (self.eps.ndim - 1))
@@ -215,7 +223,7 @@ class Threat(ABC):
         """For some rows of inputs of `shape`. Every array gets those rows, so it can be split."""
 
         def own_rows(array: Any) -> Any:
-            array = array if array.ndim else _of_rank(array, len(shape))
+            array = array if np.ndim(array) else _of_rank(array, len(shape))
             return array[rows if len(array) > 1 else np.zeros_like(rows)]
 
         threat = self.aligned(shape)
@@ -223,7 +231,7 @@ class Threat(ABC):
 
     def varies_by_example(self, shape: tuple[int, ...]) -> bool:
         """Whether any of its arrays has a row for each of the inputs."""
-        return any(a.ndim and len(a) > 1 for a in jax.tree.leaves(self.aligned(shape)))
+        return any(np.ndim(a) and len(a) > 1 for a in jax.tree.leaves(self.aligned(shape)))
 
     def fields(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its arrays and its static settings, by name."""
@@ -241,12 +249,24 @@ class Threat(ABC):
         return InputError(f"the threat {type(self).__name__} does not support {what}")
 
 
+def _with_broadcasting_eps(method: Callable[..., Array]) -> Callable[..., Array]:
+    """In a batch eps is a vector by example, which `x + self.eps` would take for one by feature."""
+
+    @wraps(method)
+    def run(self: Threat, *arrays: Array, **named: Array) -> Array:
+        x = named["x"] if named else arrays[-1]
+        threat = self._with(eps=Threat.eps_for(self, x)) if self.eps.ndim == 1 else self
+        return method(threat, *arrays, **named)
+
+    return run
+
+
 def _holds_arrays(value: Any) -> bool:
     return any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
 
 
 def _of_rank(array: Any, rank: int) -> Any:
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+    return np.reshape(array, (1,) * (rank - np.ndim(array)) + np.shape(array))
 
 
 def _checked_eps(value: Any) -> Any:

@@ -47,7 +47,7 @@ def check_threat(threat: Threat, shape: tuple[int, ...]) -> None:
     for name, arrays in threat.fields()[0].items():
         name = "bounds" if name in ("lower", "upper") else f"the values of {name}"
         for array in jax.tree.leaves(arrays):
-            if array is not threat.eps and not _broadcasts_to(array.shape, shape):
+            if array is not threat.eps and not _broadcasts_to(np.shape(array), shape):
                 raise InputError(
                     f"{name} of shape {array.shape} do not fit inputs of shape {shape}"
                 )

@@ -11,10 +11,10 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxrobust.core.rows import flat_rows, per_row
-from jaxrobust.core.shapes import Inputs, Keys, Lengths, PerExample, Scalar
+from jaxrobust.core.shapes import Array, Inputs, Keys, Lengths, PerExample, Scalar
 from jaxrobust.threats import geometry
 from jaxrobust.threats.base import Threat
 from jaxrobust.threats.units import Units, move

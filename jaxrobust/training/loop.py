@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import optax
@@ -113,7 +113,7 @@ def train(
         devices.check_same(settings=(recipe, schedule, learning_rate or 0))
         run = Run(state, recipe, (x, y), schedule, file, checkpoint_seconds)
         run.to_the_end(on_epoch, progress)
-    return run.state.net
+    return cast(Net, run.state.net)
 
 
 def _checked(net: Any, x: Any, y: Any, objective: Objective) -> tuple[Any, np.ndarray, np.ndarray]:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, PyTree, Real
+from jaxtyping import PyTree, Real
 
 from jaxrobust.compiler import Routed
-from jaxrobust.core.shapes import Inputs, RandomKey, Scalar
+from jaxrobust.core.shapes import Array, Inputs, RandomKey, Scalar
 from jaxrobust.models import evaluation_view
 from jaxrobust.models.precision import in_bfloat16
 from jaxrobust.training.objectives import Objective
@@ -42,7 +42,7 @@ class TrainState:
         return cls(graph, optimizer, params, statistics, streams, optimizer_state, jnp.int32(0))
 
     @property
-    def net(self) -> Any:
+    def net(self) -> nnx.Module:
         """The trained module, in evaluation mode."""
         net = nnx.merge(self.graph, self.params, self.statistics, self.streams, copy=True)
         return evaluation_view(net)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Float, PyTree
 
 from jaxrobust.core.rows import take_rows
-from jaxrobust.core.shapes import Box, RandomKey
+from jaxrobust.core.shapes import Array, Box, RandomKey
 from jaxrobust.errors import InputError, check_positive
 from jaxrobust.threats import Linf, check_inputs
 from jaxrobust.transforms import images

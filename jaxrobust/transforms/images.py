@@ -6,8 +6,9 @@ Geometric ones work about the image's centre, interpolate bilinearly and fill wi
 import jax
 import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
-from jaxtyping import Array, ArrayLike, Float, Real
+from jaxtyping import ArrayLike, Float, Real
 
+from jaxrobust.core.shapes import Array
 from jaxrobust.errors import InputError
 
 Image = Float[Array, "*shape"]

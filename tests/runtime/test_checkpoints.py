@@ -2,21 +2,19 @@ import json
 import os
 import pickle
 import shutil
-from pathlib import Path
 
 import numpy as np
 import optax
 import pytest
 import safetensors.numpy
 from flax import nnx
-from toys import uniform
+from toys import STORED, uniform
 
 import jaxrobust as jrb
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
 X = uniform(4, 8, 8, 1)
-STORED = Path(__file__).parent / "data"
 
 
 @pytest.mark.parametrize("architecture", jrb.nets.ARCHITECTURES.values())
@@ -114,3 +112,17 @@ def test_a_version_1_file_still_loads_and_resumes(tmp_path, last_bits):
         )
     net = jrb.train(start, x, [0, 1, 2, 0], objective, **options)
     np.testing.assert_allclose(net(x), expected["resumed"], atol=1e-4)
+
+
+def test_a_version_2_run_resumes_to_the_weights_that_it_would_have_reached(tmp_path):
+    """The stored run was stopped after one epoch. Never regenerate it."""
+    path = shutil.copy(STORED / "version2.safetensors", tmp_path)
+    net, x = jrb.nets.LogisticRegression((1,), 2, rngs=nnx.Rngs(0)), [[0.2], [0.55], [0.8], [0.9]]
+    options = {"epochs": 3, "batch_size": 3, "ramp_epochs": 1, "weight_decay": 0.01}
+    options |= {"learning_rate": 0.1, "augment": jrb.transforms.Brightness(0.1), "resume": True}
+    epochs, objective = [], jrb.training.SaddlePoint(jrb.L2(0.1))
+    options["on_epoch"] = lambda epoch, *_: epochs.append(epoch)
+    net = jrb.train(net, x, [0, 1, 1, 1], objective, checkpoint=path, **options)
+    assert epochs == [2, 3]
+    expected = [-0.01227, -0.64045, -1.08915, -1.26863]
+    np.testing.assert_allclose(jrb.predict(net, x)[:, 1], expected, atol=1e-4)

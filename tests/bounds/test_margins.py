@@ -46,7 +46,7 @@ def test_exact_on_a_linear_model_with_many_classes(norm):
     np.testing.assert_allclose(found, exact, atol=5e-4)
 
 
-@pytest.mark.parametrize("norm", [jrb.Linf, jrb.L2])
+@pytest.mark.parametrize("norm", NORMS)
 def test_no_point_of_a_dense_grid_is_below_a_bound_on_random_networks(norm):
     threat, x = norm(np.geomspace(0.003, 0.5, 12)), uniform(12, 2).round(1)
     grid = np.float32(list(itertools.product(np.linspace(-1, 1, 61), repeat=2)))
@@ -130,11 +130,36 @@ def test_users_layers_are_bounded_soundly_and_exactly_at_zero(name, norm):
     assert (found[3:6] > 0).any()
 
 
-def test_training_sees_the_same_intervals_as_the_certifier():
-    model, x, threat = NETWORKS["cnn"](), uniform(5, 6, 6, 2), jrb.Linf(0.01)
+@pytest.mark.parametrize("norm", NORMS)
+def test_training_sees_the_same_intervals_as_the_certifier(norm):
+    model, x, threat = NETWORKS["cnn"](), uniform(5, 6, 6, 2), norm(np.linspace(0, 0.02, 5))
     y = labels_of(model, x)
     leads = jax.jit(interval_margins)(model, x, y, threat)
     np.testing.assert_allclose(leads.min(axis=1), margins(model, x, y, threat, "ibp"), atol=1e-3)
+
+
+def test_l1_bounds_on_a_relu_network_use_the_ball_and_not_the_box_round_it():
+    """With positive last weights the rival's lead is convex, so it peaks at a vertex."""
+    w, x, eps = np.float32(np.random.default_rng(0).normal(size=(20, 8))), uniform(6, 20), 0.3
+    model = jrb.as_model(lambda x: 20 - jax.nn.relu((x - 0.5) @ w).sum(axis=1))
+    vertices = x[:, None] + eps * np.vstack([np.eye(20), -np.eye(20)])
+    exact = (20 - np.maximum((vertices - 0.5) @ w, 0).sum(axis=2)).min(axis=1)
+    l1, linf = (margins(model, x, [1] * 6, norm(eps, None)) for norm in (jrb.L1, jrb.Linf))
+    assert (l1 <= exact).all()
+    assert (exact - l1 < 0.15 * (exact - linf)).all()
+
+
+def test_tightening_more_neurons_gives_better_margins_until_all_are_tightened():
+    model, x, threat = mlp([6, 24, 24, 24, 3]), uniform(12, 6), jrb.Linf(0.05)
+    y = labels_of(model, x)
+    one, some, every, spare = (
+        margins(model, x, y, threat, "crown", neurons=count) for count in (1, 6, 24, 500)
+    )
+    assert one.mean() + 0.05 < some.mean() < every.mean() - 0.05
+    np.testing.assert_allclose(every, spare, atol=1e-5)
+    assert (np.max([one, some, every], axis=0) <= attacked_margin(model, x, y, threat)).all()
+    with pytest.raises(jrb.InputError, match="neurons"):
+        margins(model, x, y, threat, neurons=0)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Runs what the docs show: snippets, experiments in quick mode, and notebooks."""
+"""Runs what the docs show: snippets, docstring examples, quick experiments, and notebooks."""
 
+import doctest
+import inspect
 import json
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,11 +15,13 @@ import nbformat
 import numpy as np
 import pytest
 from PIL import Image
+from shape_checks import public_members, public_names
 
 from jaxrobust.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+DOCSTRINGS = {value.__name__: inspect.cleandoc(value.__doc__ or "") for _, value in public_names()}
 IN_THE_STUDY = "nine_to_zero", "digit_distortion", "tradeoff", "robust_logistic"
 
 
@@ -78,9 +81,23 @@ def test_notebook_runs_and_draws(path, tmp_path):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
-def test_the_api_reference_is_current():
-    script = runpy.run_path(ROOT / "docs" / "make_api.py")
-    assert script["PAGE"].read_text() == script["page"](), "run python docs/make_api.py"
+def test_every_public_name_has_a_docstring_and_a_place_in_the_reference():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = re.findall(r"^::: (\S+)", pages, re.MULTILINE)
+    shown = {id(v) for name, v in public_names() if {name, name.rpartition(".")[0]} & set(listed)}
+    for name, value in public_names():
+        assert id(value) in shown, name
+        assert not (value.__doc__ or f"{value.__name__}(").startswith(f"{value.__name__}("), name
+        for _, member, _ in public_members(value) if inspect.isclass(value) else ():
+            assert member == "__call__" or inspect.getdoc(getattr(value, member)), (name, member)
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("name", [name for name, text in DOCSTRINGS.items() if ">>>" in text])
+def test_docstring_example(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], {}, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

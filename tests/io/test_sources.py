@@ -4,12 +4,12 @@ import shutil
 import socket
 import unicodedata
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
+from toys import STORED
 
 import jaxrobust as jrb
 
@@ -328,7 +328,7 @@ def test_tfds_images_of_any_size_need_a_size(offline, digits, monkeypatch):
 
 
 def test_any_damaged_byte_of_a_tfrecord_is_noticed(offline, tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "data" / "tfds", tmp_path / "copy")
+    folder = shutil.copytree(STORED / "tfds", tmp_path / "copy")
     shard = next(folder.glob("*00000-of*"))
     content = shard.read_bytes()
     for place in 0, 9, content.index(b"label") + 11, len(content) - 1:
@@ -339,7 +339,7 @@ def test_any_damaged_byte_of_a_tfrecord_is_noticed(offline, tmp_path):
 
 def test_a_tfds_data_set_in_the_default_format(offline, digits):
     """The folder holds the first six MNIST test images, as TFDS wrote them with TensorFlow."""
-    folder = Path(__file__).parent / "data" / "tfds"
+    folder = STORED / "tfds"
     x, y = jrb.load_data(folder)
     assert labelled(x, y) == labelled(digits[0][:6], digits[1][:6])
     np.testing.assert_array_equal(jrb.load_data(folder, "test[1:5]")[0], x[1:5])

@@ -1,6 +1,5 @@
 import shutil
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from scipy import stats
-from toys import labels_of, lengths, linear, mlp, uniform
+from toys import STORED, labels_of, lengths, linear, mlp, uniform
 
 import jaxrobust as jrb
-from jaxrobust import attacks
-from jaxrobust.auditing import identity, progress
+from jaxrobust.auditing import identity, pipeline, progress
 from jaxrobust.runtime.tasks import Task
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -146,9 +144,7 @@ def test_the_same_bytes_of_another_type_are_other_weights(tmp_path):
 
 def test_a_version_1_audit_keeps_its_examples_and_is_proved_again(tmp_path):
     """The stored file certifies the first row, wrongly. Never regenerate it."""
-    path = shutil.copy(
-        Path(__file__).parent / "data/audit-version1/false-certificate.safetensors", tmp_path
-    )
+    path = shutil.copy(STORED / "audit-version1/false-certificate.safetensors", tmp_path)
     stored, weights = safetensors.numpy.load_file(path), np.int8([[1], [-1]])
     x = np.float32([[0.5, 0.5], [0.1, 0.9], [0.9, 0.1], [0.52, 0.5], [0.9, 0.7]])
     run = {
@@ -172,7 +168,8 @@ def test_another_audit_is_neither_resumed_nor_overwritten(tmp_path):
     for change, cause in [
         ({"resume": False}, "already exists"),
         ({"threat": jrb.Linf(0.2)}, "different threat"),
-        ({"threat": jrb.L2(0.12)}, "different threat"),
+        ({"threat": jrb.L2(THREAT.eps)}, "different threat"),
+        ({"threat": jrb.Linf(THREAT.eps, (0, 2))}, "different threat"),
         ({"x": X[::-1]}, "different data"),
         ({"model": mlp([6, 16, 16, 16, 4])}, "different weights"),
     ]:
@@ -180,21 +177,26 @@ def test_another_audit_is_neither_resumed_nor_overwritten(tmp_path):
             jrb.audit(**{**run, "resume": True, **change})
 
 
-@pytest.mark.parametrize("classes", [2, 1000])
-def test_autoattack_is_exact_on_linear_models_at_a_cost_set_by_its_targets(classes):
-    w, x = np.random.default_rng(0).normal(size=(30, classes)), uniform(16, 30) - 0.5
-    model, logits = linear(w, np.zeros(classes)), x @ w
-    y = logits.argmax(axis=1)
-    slopes = np.abs(w.T[y][:, :, None] - w).sum(axis=1)
-    gaps = logits.max(axis=1, keepdims=True) - logits
-    exact = np.divide(gaps, slopes, out=gaps + np.inf, where=slopes > 0).min(axis=1)
-    eps = exact * np.where(np.arange(16) % 2, 1.01, 0.99)
-    result = jrb.run_attack(model, x, y, jrb.Linf(eps, None), attacks.AutoAttack(queries=100))
-    np.testing.assert_array_equal(result.success, eps > exact)
-    assert result.queries.max() == 101 + min(9, classes - 1) * (101 + 201) + 100
+def test_a_version_2_audit_keeps_its_examples_and_is_proved_again(tmp_path):
+    """Never regenerate the stored file. Its example is moved here, to show that it is read."""
+    with safetensors.safe_open(STORED / "audit-version2.safetensors", "numpy") as file:
+        arrays, header = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+    arrays["x_adv"][1], arrays["margin"][2:] = 0.46875, 99
+    safetensors.numpy.save_file(arrays, tmp_path / "state", header)
+    x, files = [[0.2], [0.55], [0.8], [0.9]], {"checkpoint": tmp_path / "state", "resume": True}
+    for _ in "from version 2", "from what that wrote":
+        result = jrb.audit(lambda x: x[:, 0] - 0.5, x, [1] * 4, jrb.Linf(0.1), **files)
+        assert result.verdicts.tolist() == ["misclassified", "broken", "certified", "certified"]
+        assert result.x_adv[1] == 0.46875
+        np.testing.assert_allclose(result.margin[2:], [0.2, 0.3], atol=1e-4)
 
 
-def test_dlr_follows_its_formula():
-    logits, y = np.float32([[1, 6, 4, 2, 0]]), np.array([1])
-    assert jrb.losses.dlr(logits, y)[0] == pytest.approx(-(6 - 4) / (6 - 2))
-    assert jrb.losses.targeted_dlr(logits, y, np.array([4]))[0] == pytest.approx(-6 / (6 - 1.5))
+def test_a_verdict_does_not_follow_from_the_name_of_its_stage(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_BOUNDS", "verifier")
+    monkeypatch.setattr(pipeline, "_CHEAP", pipeline._CHEAP._replace(name="bounds"))
+    for resume in False, True:
+        renamed = jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=resume)
+        assert renamed.bracket == plain.bracket
+        np.testing.assert_array_equal(renamed.verdicts, plain.verdicts)
+        np.testing.assert_array_equal(renamed.stage == "verifier", plain.certified)
+        assert renamed.broken[renamed.stage == "bounds"].all()

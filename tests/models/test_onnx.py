@@ -1,12 +1,11 @@
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from toys import uniform
+from toys import STORED, uniform
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
@@ -14,7 +13,7 @@ from jaxrobust.models.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
-EXPORTS = Path(__file__).parent / "data" / "onnx"
+EXPORTS = STORED / "onnx"
 ANSWERS = dict(np.load(EXPORTS / "answers.npz"))
 
 
@@ -246,3 +245,12 @@ def test_bad_files_are_named(tmp_path):
     ]:
         with pytest.raises(jrb.InputError, match=cause):
             jrb.load_model(tmp_path / name)
+
+
+def test_a_stated_layout_overrides_the_one_that_the_graph_shows():
+    path, x = EXPORTS / "cnn-script-any.onnx", ANSWERS["x"]
+    moved, as_it_is = (jrb.load_model(path, channels_first=first) for first in (True, False))
+    np.testing.assert_allclose(moved(x), ANSWERS["cnn_logits"], atol=1e-5)
+    np.testing.assert_allclose(as_it_is(np.moveaxis(x, -1, 1)), ANSWERS["cnn_logits"], atol=1e-5)
+    with pytest.raises(jrb.InputError, match="takes examples of shape"):
+        jrb.predict(as_it_is, x)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
-from toys import without_optimizations, write_idx_folder
+from toys import STORED, without_optimizations, write_idx_folder
 
 import jaxrobust as jrb
 from jaxrobust.cli import main
@@ -126,7 +126,7 @@ def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
 
 def test_a_version_1_audit_resumes_to_the_same_results(cli):
     """The stored folder is what the first release wrote for this command. Never regenerate it."""
-    stored = Path(__file__).parent / "data"
+    stored = STORED
     shutil.copytree(stored / "audit-version1", "a")
     shutil.copy(stored / "version1.safetensors", "net.safetensors")
     x = np.float32(np.arange(12 * 64).reshape(12, 8, 8, 1) ** 2 % 23 / 22)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -127,6 +129,7 @@ def test_another_run_neither_resumes_nor_overwrites(tmp_path):
         ({"y": 1 - Y}, "data"),
         ({"net": logistic(1)}, "initial_weights"),
         ({"objective": SaddlePoint(jrb.Linf(0.1))}, "objective.threat.eps = 0.05"),
+        ({"objective": replace(ROBUST, threat=jrb.L2(0.05))}, "objective.threat.norm = Linf"),
     ]:
         with pytest.raises(jrb.InputError, match=cause):
             jrb.train(**{**run, "resume": True, **change})

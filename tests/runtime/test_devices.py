@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from jaxrobust.cli import main
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
-JOB = [sys.executable, str(Path(__file__).with_name("sharded_job.py"))]
+JOB = [sys.executable, sharded_job.__file__]
 TRAIN = "train --net logistic --eps 0.1 --epochs 8 --json --out"
 ADDRESS = "localhost:7654"
 
