@@ -88,7 +88,7 @@ class Threat(ABC):
         shapers = [base for base in cls.__mro__ if _SHAPING & vars(base).keys()]
         for claim in _CLAIMS:
             author = next(base for base in cls.__mro__ if claim in vars(base))
-            if not all(issubclass(author, shaper) for shaper in shapers):
+            if not all(shaper in author.__mro__ for shaper in shapers):
                 setattr(cls, claim, getattr(Threat, claim))
         for name in {"project", "limits"} & vars(cls).keys():
             setattr(cls, name, _with_broadcasting_eps(getattr(cls, name)))
