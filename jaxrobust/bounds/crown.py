@@ -48,7 +48,10 @@ class Bounds:
                 continue
             weights, interval = pending.pop(layer), self.known[layer]
             passed: Any = ()
-            if isinstance(layer, Maximum):
+            if isinstance(layer, Maximum) and interval.noise is None:
+                # Only in training, where the anchor is the lower end and nothing lies below it.
+                cost -= inner(weights, jnp.where(weights < 0, interval.width, 0))
+            elif isinstance(layer, Maximum):
                 falls, rises, passed = self._relaxed(layer, weights, slopes)
                 cost += inner(jnp.maximum(weights, 0), falls + interval.noise)
                 cost += inner(jnp.maximum(-weights, 0), rises + interval.noise)

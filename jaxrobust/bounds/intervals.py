@@ -89,7 +89,7 @@ class Intervals:
             ends = list(map(jnp.maximum, a[:3], b[:3]))
         if not self._rounding:
             # Interval margins hold from any anchor, and this one saves training a forward pass.
-            return Interval(ends[0], ends[1], anchor=ends[0], noise=0.0)
+            return Interval(ends[0], ends[1], anchor=ends[0])
         # The lines round a ReLU are found with a few roundings, and their slopes multiply in one.
         gap, passed_on = inputs[0], sum(base.width for base in inputs[2:])
         span = jnp.where(gap.upper > 0, gap.upper - jnp.minimum(gap.lower, 0), 0.0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
 from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, precision
 from jaxrobust.runtime import devices
-from jaxrobust.runtime.batching import batch_size_for, each_batch, map_batches
+from jaxrobust.runtime.batching import batch_size_for, choose_batch_size, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
 from jaxrobust.threats import NORMS, Threat, check_inputs
 
@@ -110,10 +110,12 @@ class Task:
 
     def batch_size(self, asked: int | None, survivors: int | None = None) -> int:
         """For all of the rows, or for that many of them."""
-        count = len(self.x) if survivors is None or asked is not None else survivors
-        size = batch_size_for(self.model, self.x, count, asked)
-        few = asked is None and count <= _FEW_SURVIVORS and count < len(self.x)
-        return min(size, _SMALL_BATCH) if few else size
+        if asked is not None:
+            return choose_batch_size(asked, len(self.x))
+        if survivors is None or survivors == len(self.x):
+            return self._usual_size
+        size = batch_size_for(self.model, self.x, survivors, None)
+        return min(size, _SMALL_BATCH) if survivors <= _FEW_SURVIVORS else size
 
     def each(
         self, fn: RowsFunction, rows: np.ndarray, size: int, label: str, progress: bool | None
@@ -140,6 +142,10 @@ class Task:
                 solve_run = partial(_solve_run, stage.attack, np.uint32(self.seed), run)
                 for rows, results in self.each(solve_run, waiting, size, stage.name, progress):
                     yield Attacked(run, rows, *results)
+
+    @cached_property
+    def _usual_size(self) -> int:
+        return batch_size_for(self.model, self.x, len(self.x), None)
 
     def _apply(self, fn: RowsFunction, rows: np.ndarray) -> Any:
         return fn(self.model, self.batch(rows))

@@ -262,7 +262,7 @@ def _with_broadcasting_eps(method: Callable[..., Array]) -> Callable[..., Array]
 
 
 def _holds_arrays(value: Any) -> bool:
-    return any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
+    return hasattr(value, "shape") or any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
 
 
 def _of_rank(array: Any, rank: int) -> Any:
