@@ -34,7 +34,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            filters: ["!^_", "^__call__$"]
+            filters: ["!^_", "^__call__$", "!^(check|evened|maximise|perturb|propose)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -1,7 +1,8 @@
-"""The arrays that public functions take and return, by type and shape.
+"""The arrays that public functions take and return, in jaxtyping's notation.
 
 `batch` is the number of examples, `*features` the shape of one, and `classes` the model's width.
-A name that ends in `Like` also takes lists, and whatever else NumPy can read.
+A name that ends in `Like` also takes lists, and whatever else NumPy can read. Only
+jaxrobust's own tests check calls against these, so they cost a program nothing.
 """
 
 from collections.abc import Sequence

@@ -123,8 +123,10 @@ class LpBall(Threat):
 class Linf(LpBall):
     """Every feature may change by at most eps: `max |x_adv - x| <= eps`.
 
-    The arguments are those of `Threat`. An eps for each feature makes a box with those half-widths,
-    and an eps of 0 freezes its feature.
+    Args:
+        eps: In the inputs' own units, such as 8 / 255. It may also be an array, with a value for
+            each example or each feature. An eps of 0 freezes its feature.
+        bounds: `(lower, upper)`, the box that every input stays in, or None for no box.
 
     Examples:
         >>> import jax.numpy as jnp, jaxrobust as jrb
@@ -165,7 +167,7 @@ class Linf(LpBall):
 class L2(LpBall):
     """The Euclidean length of the change is at most eps: `sqrt(sum (x_adv - x)^2) <= eps`.
 
-    The arguments are those of `Threat`. An eps for each feature gives an ellipsoid's radii.
+    The arguments are those of `Linf`. An eps for each feature gives an ellipsoid's radii.
 
     Examples:
         >>> import jax.numpy as jnp, jaxrobust as jrb
@@ -202,7 +204,7 @@ class L2(LpBall):
 class L1(LpBall):
     """The absolute changes sum to at most eps: `sum |x_adv - x| <= eps`.
 
-    The arguments are those of `Threat`. With an eps for each feature, `sum |x_adv - x| / eps <= 1`.
+    The arguments are those of `Linf`. With an eps for each feature, `sum |x_adv - x| / eps <= 1`.
 
     Examples:
         >>> import jax.numpy as jnp, jaxrobust as jrb

@@ -45,8 +45,7 @@ class Standard:
 class SaddlePoint:
     """Cross-entropy on the batch as an attack perturbs it.
 
-    That is `min over weights of the mean of max over the threat of the loss` (Madry et al.,
-    arXiv:1706.06083).
+    The loss is `max CE(f(x'), y)`, over all x' in the threat (Madry et al., arXiv:1706.06083).
 
     Args:
         threat: What to train against.
@@ -81,9 +80,10 @@ def FastAdversarial(threat: Threat) -> SaddlePoint:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TRADES:
-    """`CE(f(x), y) + beta * max over the threat of KL(f(x) || f(x'))`.
+    """Clean cross-entropy, plus the most that an attack can move the output.
 
-    Zhang et al., arXiv:1901.08573.
+    The loss is `CE(f(x), y) + beta * max KL(f(x) || f(x'))`, over all x' in the threat (Zhang et
+    al., arXiv:1901.08573).
 
     Args:
         threat: What to train against.
