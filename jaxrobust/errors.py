@@ -37,6 +37,7 @@ class Interrupted(KeyboardInterrupt):
     """The user stopped the work. `partial` holds what was already paid for."""
 
     partial: Any
+    """The result that the call would have returned, as far as it got."""
     finished: Any = None
     """If some rows of `partial` are final and the others say little: a mask of the former."""
 

@@ -46,6 +46,7 @@ class QueryResult(AttackResult):
     students: list[nnx.Module]
     """NNX modules: the shared student, or for `Published` one for each entry of `diagnostics`."""
     diagnostics: list[Diagnostics]
+    """One for each round."""
     complete: bool
     """False if the run was cut short; its failures then say little."""
 

@@ -11,7 +11,7 @@ from jaxrobust.core.display import median
 from jaxrobust.core.shapes import InputsLike, LabelsLike, Numbers
 from jaxrobust.errors import InputError, check_count, check_counts, keeping
 from jaxrobust.models import NO_CLASS, ModelLike
-from jaxrobust.transforms import TransformLike
+from jaxrobust.transforms.distributions import TransformLike
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,7 +12,8 @@ from jaxrobust.errors import check_count
 from jaxrobust.models import Model, ModelLike, exact_logits, top_class
 from jaxrobust.runtime import check_model, devices, placed_model, predict
 from jaxrobust.runtime.batching import batch_size_for, map_batches
-from jaxrobust.transforms import Transform, TransformLike, checked_transform
+from jaxrobust.transforms import Transform, checked_transform
+from jaxrobust.transforms.distributions import TransformLike
 
 
 def empirical_robust_accuracy(

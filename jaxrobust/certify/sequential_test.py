@@ -13,7 +13,7 @@ from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_count, keeping
 from jaxrobust.models import NO_CLASS, ModelLike
 from jaxrobust.runtime import progress_bar
-from jaxrobust.transforms import TransformLike
+from jaxrobust.transforms.distributions import TransformLike
 
 
 @dataclass(frozen=True, repr=False)

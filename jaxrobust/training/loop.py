@@ -21,7 +21,8 @@ from jaxrobust.training.objectives import Objective, Standard
 from jaxrobust.training.resume import RunFile
 from jaxrobust.training.run import Run, Schedule
 from jaxrobust.training.step import Recipe, TrainState
-from jaxrobust.transforms import TransformLike, checked_transform
+from jaxrobust.transforms import checked_transform
+from jaxrobust.transforms.distributions import TransformLike
 
 Net = TypeVar("Net", bound=nnx.Module)
 

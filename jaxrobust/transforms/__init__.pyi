@@ -8,7 +8,6 @@ from .distributions import GaussianNoise as GaussianNoise
 from .distributions import Rotation as Rotation
 from .distributions import Scale as Scale
 from .distributions import Transform as Transform
-from .distributions import TransformLike as TransformLike
 from .distributions import Translation as Translation
 from .distributions import checked_transform as checked_transform
 from .images import blur as blur
