@@ -5,6 +5,7 @@ and `room` is how far the box lets it move that way.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,6 +23,21 @@ def l2_norm(v: Array) -> Array:
     return jnp.max(jnp.abs(v)) * jnp.sqrt(jnp.sum(unit_peak(v) ** 2))
 
 
+class _Root(NamedTuple):
+    t: Array
+    is_rising: Array
+
+
+def _newton(estimate: Callable[[Array], Array], limit: float) -> Array:
+    """Follow `estimate` up from 0, until it stops rising or reaches `limit`."""
+
+    def step(state: _Root) -> _Root:
+        t = jnp.clip(estimate(state.t), state.t, limit)
+        return _Root(t, (t > state.t) & (t < limit))
+
+    return lax.while_loop(lambda s: s.is_rising, step, _Root(jnp.float32(0), jnp.bool_(True))).t
+
+
 def scale_into_l2(wish: Array, room: Array, eps: Array, limit: float = _LARGEST) -> Array:
     """min(t * wish, room) for the largest t <= limit that keeps its L2 norm within eps.
 
@@ -30,16 +46,13 @@ def scale_into_l2(wish: Array, room: Array, eps: Array, limit: float = _LARGEST)
     and ends at the exact root, in a few passes and with no sort.
     """
 
-    def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        t, _ = state
+    def estimate(t: Array) -> Array:
         full = t * wish >= room
         left = jnp.sqrt(jnp.maximum(eps**2 - jnp.sum(jnp.where(full, room, 0.0) ** 2), 0.0))
         free = l2_norm(jnp.where(full, 0.0, wish))
-        root = jnp.clip(jnp.where(free > 0, left / free, limit), t, limit)
-        return root, (root > t) & (root < limit)
+        return jnp.where(free > 0, left / free, limit)
 
-    t, _ = lax.while_loop(lambda state: state[1], newton, (jnp.float32(0), jnp.bool_(True)))
-    return jnp.minimum(t * wish, room)
+    return jnp.minimum(_newton(estimate, limit) * wish, room)
 
 
 def shrink_into_l1(wish: Array, room: Array, eps: Array) -> Array:
@@ -80,16 +93,13 @@ def scale_to_gain(gain: Array, shape: Array, room: Array, wanted: Array) -> Arra
     The gain is concave in t, so Newton's method ends at the exact root.
     """
 
-    def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        t, _ = state
+    def estimate(t: Array) -> Array:
         full = t * shape >= room
         left = wanted - jnp.sum(gain * jnp.where(full, room, 0.0))
         rate = jnp.sum(jnp.where(full, 0.0, gain * shape))
-        root = jnp.clip(jnp.where(rate > 0, left / rate, t), t, _LARGEST)
-        return root, root > t
+        return jnp.where(rate > 0, left / rate, t)
 
-    t, _ = lax.while_loop(lambda state: state[1], newton, (jnp.float32(0), jnp.bool_(True)))
-    return jnp.minimum(t * shape, room)
+    return jnp.minimum(_newton(estimate, _LARGEST) * shape, room)
 
 
 def fill_to_gain(gain: Array, room: Array, wanted: Array) -> Array:
