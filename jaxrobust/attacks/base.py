@@ -105,7 +105,7 @@ class Problem:
     def feasible(self, candidate: Inputs) -> Inputs:
         """The allowed point nearest to `candidate`. What is not finite goes back to the input."""
         candidate = jnp.where(jnp.isfinite(candidate), candidate, self.x)
-        return self.threat.clip(self.threat.project(candidate, self.x))
+        return jnp.clip(self.threat.project(candidate, self.x), *self.threat.bounds)
 
     def gain(self, loss: Loss, logits: Logits) -> PerExample:
         """The value to ascend: the loss of the label, or minus the loss of the target."""
@@ -212,7 +212,7 @@ def solve(
     """
     # Under jit bad values cannot raise, and must not be clipped in silence or pass as robust.
     valid = flat_rows(is_in_box(x, threat) & (threat.eps_for(x) >= 0)).all(axis=1)
-    model, x = searchable(model), threat.clip(x)
+    model, x = searchable(model), jnp.clip(x, *threat.bounds)
     with jax.default_matmul_precision("highest"):
         problem = Problem(model, x, y, target, threat, keys, run)
         even, units = problem.evened()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from jaxrobust.attacks.base import AttackResult
 from jaxrobust.auditing import identity
 from jaxrobust.auditing.result import BROKEN, CERTIFIED, MISCLASSIFIED, UNDECIDED
-from jaxrobust.core.rows import evenly_spaced, fingerprint
+from jaxrobust.core.rows import evenly_spaced, fingerprint, flat_rows
 from jaxrobust.errors import InputError
 from jaxrobust.models import achieved, heads
 from jaxrobust.runtime import Task, devices
@@ -99,11 +100,10 @@ def kept_in(
 class _File:
     def __init__(self, path: Path, state: AuditProgress) -> None:
         self.path, self.state, task = path, state, state.task
-        _, settings = task.threat.fields()
         self.subject = {
             "weights": fingerprint(task.model.params),
             "data": fingerprint((task.x, task.y)),
-            "threat": f"{type(task.threat).__name__} {fingerprint(task.threat)}{settings or ''}",
+            "threat": f"{type(task.threat).__name__} {fingerprint(task.threat)}",
             "seed": int(task.seed),
         }
         self.code = {"software": identity.software(), "computation": task.computation}
@@ -134,10 +134,13 @@ class _File:
             state.stage, state.x_adv = stage, arrays["x_adv"].copy()
             state.margin, state.passed = arrays["margin"].copy(), arrays["passed"].copy()
             return
-        # An example can be checked on the model as it is now. A proof or a failed attack cannot.
+        # An example can be checked on today's model and threat. A proof or a failed attack cannot.
         moved = (arrays["x_adv"] != state.x_adv).reshape(len(stage), -1).any(axis=1)
         rows = np.flatnonzero(moved & (state.verdicts == UNDECIDED))
-        rows = rows[achieved(state.task.logits(arrays["x_adv"][rows]), state.task.y[rows])]
+        batch, points = state.task.batch(rows), arrays["x_adv"][rows]
+        nearest = batch.threat.project(jnp.asarray(points), batch.x)
+        allowed = flat_rows(jnp.isclose(nearest, points, atol=1e-6))
+        rows = rows[np.all(allowed, axis=1) & achieved(state.task.logits(points), batch.y)]
         state.stage[rows], state.x_adv[rows] = stage[rows], arrays["x_adv"][rows]
         state.verdicts[rows] = BROKEN
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxrobust import losses
 from jaxrobust.attacks.base import finite
 from jaxrobust.bounds import graph
+from jaxrobust.bounds.rounding import LARGEST
 from jaxrobust.compiler import Node, tracing
 from jaxrobust.core.rows import flat_rows
 from jaxrobust.errors import UnsupportedOperation
@@ -62,7 +63,8 @@ def observe(model: Model, x: Array, y: Array, threat: Threat, keys: Array) -> Ob
         read = jax.vmap(lambda one: graph.evaluate(layers, one[None])[0])(point)
         size, wrong = jnp.abs(cut.plain).max(axis=1), achieved(cut.logits, y)
         following = threat.extreme(jnp.where(at_random, noise, finite(gradient)), x)
-        escapes = flat_rows(jnp.abs(point - x) > threat.limits(x) + _SLACK * (abs(x) + abs(point)))
+        beyond = jnp.abs(point - x) - threat.limits(x) > _SLACK * (abs(x) + abs(point))
+        escapes = flat_rows(beyond & (threat.limits(x) < LARGEST))
         seen = leads(cut.plain), leads(read), size, wrong, escapes.any(axis=1)
         return following, Observations(point, *seen)
 

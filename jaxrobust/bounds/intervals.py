@@ -55,7 +55,7 @@ class Intervals:
     def __init__(self, layers: list[Layer], x: Array, threat: Threat, *, rounding: bool) -> None:
         self._uses, self._rounding = Counter(i for layer in layers for i in layer.inputs), rounding
         eps = threat.limits(x) * (WIDER_BALL if rounding else 1)
-        box = Interval(threat.clip(x - eps), threat.clip(x + eps), x)
+        box = Interval(jnp.clip(x - eps, *threat.bounds), jnp.clip(x + eps, *threat.bounds), x)
         if rounding:
             # The user's bounds, and x + eps, have been rounded too.
             noise = jnp.where(box.magnitude < LARGEST, 4 * UNIT * box.magnitude, jnp.inf)

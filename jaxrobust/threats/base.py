@@ -84,14 +84,17 @@ class Threat(ABC):
             vars(threat).update([*zip(names, arrays, strict=True), *settings], _array_names=names)
             return threat
 
+        def author(method: str) -> type:
+            return next(base for base in cls.__mro__ if method in vars(base))
+
         jax.tree_util.register_pytree_node(cls, flatten, rebuild)
         shapers = [base for base in cls.__mro__ if _SHAPING & vars(base).keys()]
         for claim in _CLAIMS:
-            author = next(base for base in cls.__mro__ if claim in vars(base))
-            if not all(shaper in author.__mro__ for shaper in shapers):
+            if not all(shaper in author(claim).__mro__ for shaper in shapers):
                 setattr(cls, claim, getattr(Threat, claim))
-        for name in {"project", "limits"} & vars(cls).keys():
-            setattr(cls, name, _with_broadcasting_eps(getattr(cls, name)))
+        for name in "project", "limits":
+            if author(name) is cls or Threat not in author(name).__mro__:
+                setattr(cls, name, _with_broadcasting_eps(getattr(cls, name)))
 
     def __repr__(self) -> str:
         rest = "".join(f", {name}={value!r}" for name, value in self.fields()[1].items())
@@ -160,7 +163,7 @@ class Threat(ABC):
         """An allowed point far along `gradient`; for the built-in threats, the farthest."""
         # Without `limits`, so that bounds can hold those against the result.
         corner = x + jnp.sign(gradient) * jnp.minimum(Threat.room(self, x, gradient), _FAR)
-        return self.clip(self.project(corner, x))
+        return jnp.clip(self.project(corner, x), *self.bounds)
 
     def limits(self, x: Inputs) -> Float[Array, "#batch *#features"]:
         """At least as far as each feature can move. Certificates rest on this."""

@@ -56,7 +56,7 @@ class LpBall(Threat):
         return self.eps_for(x)
 
     def l2_radius(self, x: Inputs) -> Scalar | None:
-        return self.limits(x).max() if self.order <= 2 else None
+        return self.eps_for(x).max() if self.order <= 2 else None
 
     def worst_drop(self, gradient: Inputs, x: Inputs) -> Scalar:
         in_box = super().worst_drop(gradient, x)
@@ -66,7 +66,7 @@ class LpBall(Threat):
         return jnp.minimum(in_box, self.ball_drop(movable, x)[0] + _LOST_SQUARES)
 
     def ball_drop(self, gradient: Float[Array, "#batch *features"], x: Inputs) -> Lengths:
-        gains = flat_rows(gradient * self.limits(x))
+        gains = flat_rows(gradient * self.eps_for(x))
         return optax.safe_norm(gains, 0.0, ord=self.dual_order, axis=1)
 
     def slope(self, gradient: Inputs, x: Inputs) -> PerExample:

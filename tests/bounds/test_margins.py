@@ -213,3 +213,7 @@ def test_interval_training_gives_a_certifiable_model(digit_net, digits):
     net = jrb.train(digit_net, *train_set, objective, epochs=6, ramp_epochs=3, learning_rate=5e-3)
     assert certify.bounds(digit_net, x, y, threat, "ibp").certified_accuracy < 0.1
     assert certify.bounds(net, x, y, threat, "ibp").certified_accuracy > 0.7
+
+
+def test_an_eps_whose_square_overflows_proves_nothing_and_is_no_error():
+    assert margins(mlp([2, 4, 2]), uniform(1, 2), [0], jrb.L2(1e21, None)) == -np.inf

@@ -11,6 +11,7 @@ from toys import labels_of, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks
+from jaxrobust.auditing import identity
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -115,12 +116,12 @@ def test_training_keeps_to_it_and_resumes_only_with_the_same_fields(tmp_path):
         train(jrb.training.IntervalBound(Masked(1 - mask, 0.1)), **saved)
 
 
-def test_an_audit_resumes_only_with_the_same_fields(tmp_path):
+def test_an_audit_resumes_only_with_the_same_set(tmp_path):
     audit = partial(jrb.audit, MODEL, X, Y, checkpoint=tmp_path / "state", resume=True)
-    audit(Masked([1, 0, 0, 0], 0.01))
-    for other in Masked([0, 1, 0, 0], 0.01), Masked([1, 0, 0, 0], 0.01, "other"):
-        with pytest.raises(jrb.InputError, match="different threat"):
-            audit(other)
+    audit(Masked([1, 0, 0, 0], 0.01, object()))
+    assert audit(Masked([1, 0, 0, 0], 0.01, object())).certified.all()
+    with pytest.raises(jrb.InputError, match="different threat"):
+        audit(Masked([0, 1, 0, 0], 0.01))
 
 
 def test_an_array_that_does_not_fit_the_inputs_is_named():
@@ -157,7 +158,7 @@ def test_limits_that_are_too_small_prove_nothing():
         jrb.certify.bounds(MODEL, X, Y, Mistaken(0.01))
 
 
-def test_a_threat_whose_code_has_changed_is_neither_cached_nor_resumed(tmp_path):
+def test_a_threat_whose_code_has_changed_is_neither_cached_nor_resumed(tmp_path, monkeypatch):
     class Scaled(Box):
         factor = 1
 
@@ -174,10 +175,26 @@ def test_a_threat_whose_code_has_changed_is_neither_cached_nor_resumed(tmp_path)
     with pytest.raises(jrb.InputError, match="different model or threat"):
         audit(checkpoint=tmp_path / "state", resume=True)
 
+    # Other software's digest says nothing, so each stored example is held against the threat.
+    audit(checkpoint=tmp_path / "wide")
+    Scaled.factor = 1
+    monkeypatch.setattr(identity, "software", lambda: "a later release")
+    assert audit(checkpoint=tmp_path / "wide", resume=True).certified.all()
 
-def test_an_eps_for_each_example_is_not_taken_for_one_for_each_feature():
+
+class Mixin:
+    def project(self, x_adv, x):
+        return jnp.clip(x_adv, x - self.eps, x + self.eps)
+
+
+class Mixed(Mixin, jrb.Linf):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Box, Mixed])
+def test_an_eps_for_each_example_is_not_taken_for_one_for_each_feature(kind):
     eps = np.float32([[0.01], [0.02], [0.03], [0.04]])
-    change = jrb.run_attack(MODEL, X[:4], Y[:4], Box(eps)).x_adv - X[:4]
+    change = jrb.run_attack(MODEL, X[:4], Y[:4], kind(eps)).x_adv - X[:4]
     np.testing.assert_allclose(change, -np.sign(W) * eps, atol=1e-6)
 
 
@@ -191,3 +208,26 @@ def test_a_field_may_mix_arrays_and_numbers():
     threat = jrb.Linf(0.1)
     threat.extras = {"weights": np.ones(4), "power": 2.0}
     assert jrb.run_attack(MODEL, X, Y, threat).x_adv.shape == X.shape
+
+
+@pytest.mark.parametrize("norm", [jrb.L1, jrb.L2])
+def test_tighter_limits_do_not_shrink_the_ball(norm):
+    class Tight(norm):
+        def limits(self, x):
+            return jnp.minimum(super().limits(x), 0.5)
+
+    def model(x):
+        return 1 - 4 * jax.nn.relu(x[:, :8].sum(axis=1) - 7)
+
+    assert jrb.certify.bounds(model, np.full((1, 64), 0.5), [1], Tight(4)).margin <= -3
+
+
+def test_bounds_do_not_find_the_box_by_a_users_clip():
+    class Budget(jrb.Linf):
+        def clip(self, x):
+            return super().clip(x) / jnp.maximum(super().clip(x).sum(-1, keepdims=True), 1)
+
+    def model(x):
+        return 1 - 20 * jax.nn.relu(x[:, 0] - 0.2)
+
+    assert jrb.certify.bounds(model, np.full((1, 16), 0.02), [1], Budget(0.3)).margin <= -1.4
