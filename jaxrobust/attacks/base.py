@@ -162,8 +162,11 @@ class Attack(ABC):
         `key` defaults to that of seed 0.
         """
         model = searchable(as_model(model))
-        x = jnp.asarray(x if is_traced((x, threat)) else check_inputs(x, threat), jnp.float32)
-        check_threat(threat, x.shape)
+        if is_traced((x, threat)):
+            check_threat(threat, jnp.asarray(x).shape)
+        else:
+            x = check_inputs(x, threat)
+        x = jnp.asarray(x, jnp.float32)
         self.check(threat, targeted=target is not None)
         classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
         y = _labels(y, len(x), classes, check_labels)

@@ -52,9 +52,8 @@ class FAB(MinimumNormAttack):
             return _approach(own, runs, self.steps, nearest)
 
         nearest = lax.fori_loop(0, runs, run, Nearest.none(problem.x))
-        return boundary.bisect(
-            problem.x, nearest.x
-        ), 1 + runs * 2 * self.steps + boundary.BISECTIONS
+        queries = 1 + runs * 2 * self.steps + boundary.BISECTIONS
+        return boundary.bisect(problem.x, nearest.x), queries
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,5 @@ class FirstSuccess(MinimumNormAttack):
 
         start = _Walk(x, x, jnp.zeros(len(x), bool), jnp.zeros(len(x), jnp.int32))
         walk = lax.while_loop(lambda w: jnp.any(~w.done & (w.queries < self.steps)), step, start)
-        return boundary.bisect(
-            walk.before, walk.current
-        ), 1 + walk.queries + walk.done + boundary.BISECTIONS
+        queries = 1 + walk.queries + walk.done + boundary.BISECTIONS
+        return boundary.bisect(walk.before, walk.current), queries

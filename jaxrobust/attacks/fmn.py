@@ -49,9 +49,10 @@ class FMN(MinimumNormAttack):
 
     def search(self, problem: Problem) -> tuple[Inputs, int]:
         boundary, nearest = Boundary.of(problem), Nearest.none(problem.x)
+        queries = 1 + self.steps + boundary.BISECTIONS
         if problem.target is not None:
             nearest = _descend(boundary, losses.margin, nearest, self.steps)
-            return boundary.bisect(problem.x, nearest.x), 1 + self.steps + boundary.BISECTIONS
+            return boundary.bisect(problem.x, nearest.x), queries
         rivals = rank_rivals(problem, problem.threat)
         trials = min(self.rivals, len(rivals), self.steps // (2 * _FEWEST_TRIAL_STEPS))
         trials = trials if trials > 1 else 0
@@ -68,9 +69,7 @@ class FMN(MinimumNormAttack):
             return where_rows(better, (found, rival), state)
 
         best, _ = lax.fori_loop(0, trials + 1, run, (nearest, rivals[0]))
-        return boundary.bisect(problem.x, best.x), 1 + len(
-            rivals
-        ) + self.steps + boundary.BISECTIONS
+        return boundary.bisect(problem.x, best.x), queries + len(rivals)
 
 
 class _Ball(NamedTuple):

@@ -77,9 +77,8 @@ class Audit(Summarised):
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
         signs = []
-        if (count := (self.stage == _GRADIENT_FREE_STAGE).sum()) > max(
-            _LUCKY_SHARE * len(self.y), 1
-        ):
+        count = (self.stage == _GRADIENT_FREE_STAGE).sum()
+        if count > max(_LUCKY_SHARE * len(self.y), 1):
             signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
         if count := (self.zero_gradient & ~self.certified).sum():
             signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")

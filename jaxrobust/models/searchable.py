@@ -35,7 +35,8 @@ def has_steps(model: Model, x: Any) -> bool:
 
 
 def _reopened(how: tuple[Callable[..., Array], bool], params: Any, x: Array) -> Array:
-    return _opened(Model(how[0], params), x, how[1])
+    apply, straight_through = how
+    return _opened(Model(apply, params), x, straight_through)
 
 
 # Attacks call their model in many places, and jit has it read only once.

@@ -50,9 +50,9 @@ def claimed_checkpoint(
     path: PathLike | None, *, resume: bool, overwrite: bool
 ) -> Iterator[Path | None]:
     """`claimed`, if there is a checkpoint. No process goes on until it has been written."""
-    if resume and not path:
+    if resume and path is None:
         raise InputError("resume needs the checkpoint to resume from")
-    with claimed(path, overwrite=resume or overwrite) if path else nullcontext() as own:
+    with nullcontext() if path is None else claimed(path, overwrite=resume or overwrite) as own:
         yield own
     devices.wait_for_all()
 

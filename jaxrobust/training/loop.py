@@ -103,7 +103,7 @@ def train(
     settings = {"objective": objective, "bfloat16": recipe.bfloat16, **decays, **tuning}
 
     state, file = TrainState.create(net, optimizer), None
-    with claimed_checkpoint(checkpoint, resume=resume, overwrite=overwrite) as path:
+    with claimed_checkpoint(checkpoint or None, resume=resume, overwrite=overwrite) as path:
         if path is not None:
             settings |= _subject(net, x, y, schedule, augment)
             file = RunFile(path, net, settings, overwrite=overwrite)

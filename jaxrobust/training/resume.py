@@ -66,8 +66,8 @@ class RunFile:
                     f"and this run has {self.settings.get(name)}"
                 )
         weights = checkpoint.restore("net", self.start)
-        if "start" in run:
-            same_start = _sketches_agree(run["start"], self.sketch)
+        if old_hash is None:
+            same_start = _sketches_agree(run.get("start", []), self.sketch)
         else:
             same_start = old_hash == fingerprint(self.start) or _resembles(weights, self.start)
         if not same_start:
