@@ -27,7 +27,9 @@ for name in sys.argv[2:] or CASES:
         ours = (~jrb.run_attack(net, x, y, threat, jrb.attacks.AutoAttack()).success).sum()
         line = f"{name} {type(threat).__name__} {threat.eps:g}, of {count}: "
         line += f"pyautoattack {peer}, AutoAttack {ours}"
-        # An audit makes AutoAttack's runs with the same keys, so it cannot leave more.
+        # A thorough audit makes AutoAttack's runs with the same keys, so it cannot leave more.
         if ours > peer:
-            line += f", audit {jrb.audit(net, x, y, threat).bracket[1] * count:.0f}"
+            line += (
+                f", audit {jrb.audit(net, x, y, threat, effort='thorough').bracket[1] * count:.0f}"
+            )
         print(line, flush=True)

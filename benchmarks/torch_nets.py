@@ -73,8 +73,8 @@ def to_tensors(x, y, layout=torch.channels_last):
     return laid_out, torch.tensor(y, device=DEVICE).long()
 
 
-def autoattack_survivors(module, x, y, norm, eps):
+def autoattack_survivors(module, x, y, norm, eps, **options):
     images, labels = to_tensors(x, y, torch.contiguous_format)
     attack = AutoAttack(module, norm=norm, eps=eps, seed=0, device=DEVICE)
-    _, predicted = attack.run_standard_evaluation(images, labels)
+    _, predicted = attack.run_standard_evaluation(images, labels, **options)
     return int((predicted == labels).sum())

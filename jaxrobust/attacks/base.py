@@ -104,8 +104,7 @@ class Problem:
 
     def feasible(self, candidate: Inputs) -> Inputs:
         """The allowed point nearest to `candidate`. What is not finite goes back to the input."""
-        candidate = jnp.where(jnp.isfinite(candidate), candidate, self.x)
-        return jnp.clip(self.threat.project(candidate, self.x), *self.threat.bounds)
+        return feasible(candidate, self.x, self.threat)
 
     def gain(self, loss: Loss, logits: Logits) -> PerExample:
         """The value to ascend: the loss of the label, or minus the loss of the target."""
@@ -184,6 +183,11 @@ class Attack(ABC):
         if flat.any():
             masking.refuse(masking.masked_rows(model, x, threat, keys, flat))
         return result
+
+
+def feasible(candidate: Array, x: Array, threat: Threat) -> Array:
+    candidate = jnp.where(jnp.isfinite(candidate), candidate, x)
+    return jnp.clip(threat.project(candidate, x), *threat.bounds)
 
 
 def value_and_gradient(score: Scorer, x: Array) -> tuple[Array, Array, Array]:

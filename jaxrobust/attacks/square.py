@@ -66,6 +66,13 @@ class Square(Attack):
             raise InputError(f"initial_share must be in (0, 1], got {self.initial_share}")
 
     def search(self, problem: Problem) -> tuple[Inputs, Counts]:
+        best, queries = self.improve(problem, Best.none(problem.x), 0, self.queries)
+        return best.x, queries
+
+    def improve(
+        self, problem: Problem, best: Best, first: Scalar | int, end: Scalar | int
+    ) -> tuple[Best, Counts]:
+        """Take the steps from `first` up to `end`, and count the queries that they needed."""
         x, threat, keys = problem.x, problem.threat, problem.keys
         score = problem.objective(losses.margin if problem.target is None else losses.log_odds)
 
@@ -73,16 +80,15 @@ class Square(Attack):
             index, best, queries = state
             trial = self.propose(threat, x, best.x, keys, index)
             value, success = score(trial)
-            better = ~best.success & (success | (value > best.value) | (index == 0))
+            better = ~best.success & (success | (value > best.value) | (best.value == -jnp.inf))
             kept = where_rows(better, Best(trial, value, success), best)
             return _SquareState(index + 1, kept, queries + ~best.success)
 
         def unfinished(state: _SquareState) -> Array:
-            return (state.step < self.queries) & ~state.best.success.all()
+            return (state.step < end) & ~state.best.success.all()
 
-        start = _SquareState(jnp.int32(0), Best.none(x), jnp.zeros(len(x), jnp.int32))
-        end = lax.while_loop(unfinished, step, start)
-        return end.best.x, end.queries
+        start = _SquareState(jnp.int32(first), best, jnp.zeros(len(x), jnp.int32))
+        return lax.while_loop(unfinished, step, start)[1:]
 
     def propose(
         self, threat: Threat, x: Inputs, current: Inputs, keys: Keys, index: Scalar

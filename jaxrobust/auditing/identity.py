@@ -8,7 +8,9 @@ import flax
 import jax
 import numpy as np
 
+from jaxrobust.auditing.ledger import Ledger
 from jaxrobust.core.rows import evenly_spaced, padded
+from jaxrobust.models import heads
 from jaxrobust.runtime import Task
 
 _PROBES = 16
@@ -32,3 +34,27 @@ def probes(task: Task) -> np.ndarray:
     x, threat = task.x[rows], task.threat.take(rows, task.x.shape)
     moves = np.random.default_rng(0).uniform(-1, 1, x.shape).astype(np.float32)
     return np.clip(x + moves * np.asarray(threat.eps_for(x)), *threat.bounds)
+
+
+def behaves_as_stored(ledger: Ledger, arrays: dict[str, np.ndarray]) -> bool:
+    """Whether the model gives the logits that a progress file holds."""
+    task, stored = ledger.task, arrays["logits"]
+    if "probes" in arrays:
+        probed = ledger.judge.logits(arrays["probes"])
+        return _close(stored, ledger.logits) and _close(arrays["probe_logits"], probed)
+    # Version 1 took one output s as (0, s) whatever it was, and dropped an ONNX file's head.
+    rows = evenly_spaced(len(stored), 16)
+    arguments = task.model.params, task.x[rows]
+    with jax.default_matmul_precision("highest"):
+        head = heads.read_head(task.model.apply, *arguments)
+        cuts = head.program.run(arguments, [*map(head.node_at, range(len(head.links) + 1))])
+    widths = [cuts[0].size // len(rows), *(link.width for link in head.links)]
+    return any(
+        _close(stored[rows, -width:], np.float32(cut).reshape(-1, width)[: len(rows)])
+        for cut, width in zip(cuts, widths, strict=True)
+    )
+
+
+def _close(a: np.ndarray, b: np.ndarray) -> bool:
+    tolerance = 1e-4 * np.abs(b).max(where=np.abs(b) < 1e30, initial=0)
+    return a.shape == b.shape and np.allclose(a, b, 0, tolerance, equal_nan=True)

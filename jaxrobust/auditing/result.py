@@ -14,8 +14,6 @@ from jaxrobust.threats import Threat
 VERDICTS = "certified", "undecided", "broken", "misclassified"
 CERTIFIED, UNDECIDED, BROKEN, MISCLASSIFIED = VERDICTS
 
-_GRADIENT_FREE_STAGE = "Square"
-
 # Now and then Square finds one example by luck. More than this share is a sign.
 _LUCKY_SHARE = 0.002
 
@@ -40,6 +38,10 @@ class Audit(Summarised):
     """What was skipped or added, and why."""
     verdicts: Shaped[np.ndarray, " batch"]
     """Each is "certified", "undecided", "broken" or "misclassified"."""
+    without_gradients: Bool[np.ndarray, " batch"] | None = None
+    """Broken by a search that takes no gradients, after those that do had failed."""
+    cut_short: tuple[str, ...] = ()
+    """The work that `seconds` left unfinished. The bracket still holds, but is wider for it."""
 
     @property
     def misclassified(self) -> Bool[np.ndarray, " batch"]:
@@ -77,7 +79,7 @@ class Audit(Summarised):
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
         signs = []
-        count = (self.stage == _GRADIENT_FREE_STAGE).sum()
+        count = 0 if self.without_gradients is None else self.without_gradients.sum()
         if count > max(_LUCKY_SHARE * len(self.y), 1):
             signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
         if count := (self.zero_gradient & ~self.certified).sum():
@@ -95,20 +97,26 @@ class Audit(Summarised):
             **{name: int((self.verdicts == name).sum()) for name in VERDICTS},
             "decided_by": dict(Counter(self.stage[~self.undecided].tolist()).most_common()),
             "masking_signs": self.masking_signs,
+            "cut_short": list(self.cut_short),
             "notes": list(self.notes),
         }
 
     def headline(self) -> str:
         """The bracket as a sentence."""
+        lower, upper = outwards(*self.bracket)
+        return f"Between {lower} and {upper} {self._claim()}"
+
+    def upper_end(self) -> str:
+        """The same for what the attacks show alone."""
+        return f"At most {outwards(*self.bracket)[1]} {self._claim()}"
+
+    def _claim(self) -> str:
         norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
         eps = self.threat.aligned(self.x_adv.shape).eps
         owner = "feature" if eps.ndim > 1 else "one"
         eps = f"each {owner}'s own eps" if eps.ndim else f"{eps:.4g}"
-        lower, upper = self.bracket
-        # Rounded outwards, so that the sentence stays true.
-        lower, upper = np.floor(lower * 1e4 + 1e-6) / 1e4, np.ceil(upper * 1e4 - 1e-6) / 1e4
         return (
-            f"Between {lower:.2%} and {abs(upper):.2%} of these {len(self.y):,} examples "
+            f"of these {len(self.y):,} examples "
             f"stay correct under every {norm} perturbation up to {eps}."
         )
 
@@ -117,11 +125,19 @@ class Audit(Summarised):
         counts = (f"{summary[verdict]:,} {verdict}" for verdict in VERDICTS)
         stages = (f"{name} {count:,}" for name, count in summary["decided_by"].items())
         lower, upper = summary["population_bracket_95"]
+        late = ", ".join(self.cut_short)
         return [
             self.headline(),
+            *([f"Cut short by the time limit: {late}."] if late else []),
             f"Verdicts: {', '.join(counts)}.",
             f"Decided by: {', '.join(stages) or 'nothing'}.",
             f"On new data like this, with 95% confidence: between {lower:.1%} and {upper:.1%}.",
             *(f"Sign of masked gradients: {sign}" for sign in self.masking_signs),
             *self.notes,
         ]
+
+
+def outwards(lower: float, upper: float) -> tuple[str, str]:
+    """A bracket as percentages, rounded so that it stays true."""
+    lower, upper = np.floor(lower * 1e4 + 1e-6) / 1e4, np.ceil(upper * 1e4 - 1e-6) / 1e4
+    return f"{lower:.2%}", f"{abs(upper):.2%}"

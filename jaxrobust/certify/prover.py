@@ -12,6 +12,7 @@ from jaxrobust.bounds.through_head import Known
 from jaxrobust.core.rows import take_rows
 from jaxrobust.errors import InputError, UnsupportedOperation, first_line
 from jaxrobust.models import Model
+from jaxrobust.models.heads import Head
 from jaxrobust.runtime import Batch, Task, devices, map_batches
 from jaxrobust.threats import Linf
 
@@ -30,10 +31,7 @@ class Prover:
         self._task, self._effort, self._goal = task, effort, 0.0 if stop_early else np.inf
         self._size = max(task.batch_size(batch_size), 2)
         self._bounded_at_once = _BATCH * devices.local_count()
-        try:
-            self._head = comparison.head_for(task.model, 1, task.x)
-        except (TypeError, ValueError) as error:
-            raise UnsupportedOperation(f"on a single example: {first_line(error)}") from error
+        self._head = single_head(task)
         comparison.check_same_arithmetic(task.model, task.x, self._size)
 
     def margins(
@@ -103,6 +101,14 @@ class Prover:
                 "differs from the graph that bounds read for one example, so nothing is proved: "
                 "its output must not depend on the batch"
             )
+
+
+def single_head(task: Task) -> Head:
+    """Bounds read the model on one example, on which it may fail."""
+    try:
+        return comparison.head_for(task.model, 1, task.x)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedOperation(f"on a single example: {first_line(error)}") from error
 
 
 @devices.split_rows

@@ -3,13 +3,14 @@
 import importlib
 import os
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import tyro
 
 from jaxrobust import __version__
-from jaxrobust.cli.options import COMMANDS, Cluster
+from jaxrobust.cli.options import COMMANDS, Audit, Cluster
 from jaxrobust.cli.signals import INTERRUPTED, interruptible
 from jaxrobust.errors import JaxRobustError
 
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except BrokenPipeError:
         os._exit(_BROKEN_PIPE)
-    if status == INTERRUPTED:
+    timing = sys.modules.get("jaxrobust.runtime.timing")  # Importing it would import JAX.
+    if status == INTERRUPTED or (timing and timing.is_under_way()):
         # An orderly exit would wait for compiled calls that cannot be stopped.
         os._exit(status)
     return status
@@ -55,6 +57,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run(options: Any) -> int:
+    # --seconds counts the imports too.
+    started = {"started": time.monotonic()} if isinstance(options, Audit) else {}
     try:
         with interruptible():
             # Only the chosen command is imported, so that --help does not wait for JAX.
@@ -62,7 +66,7 @@ def _run(options: Any) -> int:
             from jaxrobust.cli.outputs import with_own_output
 
             with with_own_output(options) as options:
-                return command.run(options) or 0
+                return command.run(options, **started) or 0
     except BrokenPipeError:
         raise
     except (JaxRobustError, OSError) as error:

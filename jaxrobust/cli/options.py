@@ -27,6 +27,21 @@ Number = Annotated[
 ]
 
 
+# With commas, so that the word after the option is still the model.
+Numbers = Annotated[
+    tuple[float, ...],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="NUMBER[,NUMBER...]",
+        instance_from_str=lambda words: tuple(
+            _number_or_fraction([w]) for w in words[0].split(",")
+        ),
+        is_instance=lambda value: isinstance(value, tuple),
+        str_from_instance=lambda values: [",".join(map(str, values))],
+    ),
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Common:
     data: str = "mnist-sample"
@@ -214,6 +229,15 @@ class Certify(Cluster, Evaluation):
 class Audit(Cluster, Ball, Evaluation):
     """Bracket true robust accuracy between the strongest attacks and sound certificates."""
 
+    eps: Numbers | None = None  # type: ignore[assignment]
+    """The largest perturbation, such as 0.1 or 8/255; or several that share their work, such as
+    1/255,2/255. For linf the default is 0.1."""
+    effort: Literal["quick", "standard", "thorough"] = "standard"
+    """How much work to spend. Thorough includes all of AutoAttack's runs."""
+    no_prove: bool = False
+    """Seek no certificates, and give the upper end alone."""
+    seconds: Number | None = None
+    """A cap on the whole command, report included. The result says what was cut short."""
     out: Path | None = None
     """The folder for the results. By default a new one, jaxrobust-audit."""
     resume: bool = False
@@ -222,7 +246,7 @@ class Audit(Cluster, Ball, Evaluation):
     """Exit with status 3 if robust accuracy is below this share, such as 0.9."""
     gate: Literal["certified", "unbroken"] = "certified"
     """The end of the bracket that --fail-under tests: the proved one, or the attacks'.
-    The attacks' also fails on signs of masked gradients."""
+    The attacks' also fails on signs of masked gradients, or if --seconds cut the audit short."""
     no_report: bool = False
     """Skip report.html and the extra measurements in it."""
     bfloat16: bool = False

@@ -8,8 +8,9 @@ import numpy as np
 from jaxrobust import certify, metrics, transforms
 from jaxrobust.attacks import FMN
 from jaxrobust.auditing import Audit
+from jaxrobust.compiler import tracing
 from jaxrobust.core.rows import evenly_spaced
-from jaxrobust.errors import NoGradient
+from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 from jaxrobust.runtime import run_attack
 
@@ -17,6 +18,11 @@ RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
 # Sample sizes are these over the number of features, within limits.
 _CURVE_FEATURES, _TRANSFORM_FEATURES = 200_000, 80_000
+# A sample also costs no more than this many multiplications for each pass through the model.
+_CURVE_WORK, _TRANSFORM_WORK = 8e9, 1e9
+_FEWEST_EXAMPLES = 4
+# Past this many multiplications an example, the curve's attack takes fewer steps.
+_LARGE_MODEL, _CURVE_STEPS, _FEWER_STEPS = 5e8, 60, 15
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,14 @@ def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | N
     """Up to twice the audit's eps, from FMN and the audit's own examples."""
     if audit.threat.eps.ndim or audit.threat.eps == 0:
         return None
-    rows = evenly_spaced(len(x), int(np.clip(_CURVE_FEATURES // x[0].size, 8, 256)))
+    work = _multiplications(model, x)
+    count = min(np.clip(_CURVE_FEATURES // x[0].size, 8, 256), _CURVE_WORK // work)
+    rows = evenly_spaced(len(x), int(max(count, _FEWEST_EXAMPLES)))
+    attack = FMN(_FEWER_STEPS if work > _LARGE_MODEL else _CURVE_STEPS)
     wider = audit.threat.take(rows, x.shape).with_eps(2 * audit.threat.eps)
     try:
-        result = run_attack(model, x[rows], audit.y[rows], wider, FMN(60), seed=audit.seed)
-    except NoGradient:
+        result = run_attack(model, x[rows], audit.y[rows], wider, attack, seed=audit.seed)
+    except InputError:  # There is no gradient, or the threat has no minimum-norm attack.
         return None
     known = np.minimum(wider.norm(audit.x_adv[rows] - x[rows]), audit.threat.eps)
     result.distance[:] = np.minimum(result.distance, np.where(audit.broken[rows], known, np.inf))
@@ -60,7 +69,11 @@ def is_image(x: np.ndarray) -> bool:
 
 
 def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[TransformRow]:
-    rows = evenly_spaced(len(x), int(np.clip(_TRANSFORM_FEATURES // x[0].size, 4, 100)))
+    """There are none for a model so large that a few examples would take minutes."""
+    if (affordable := _TRANSFORM_WORK // _multiplications(model, x)) < _FEWEST_EXAMPLES:
+        return []
+    count = np.clip(_TRANSFORM_FEATURES // x[0].size, _FEWEST_EXAMPLES, 100)
+    rows = evenly_spaced(len(x), int(min(count, affordable)))
     table, test = [], partial(certify.sequential, model, x[rows], max_samples=_MOST_SAMPLES)
     for transform in transforms.Rotation(10), transforms.Brightness(0.1), transforms.Blur(1):
         found = test(transform, RISK, ALPHA, audit.seed)
@@ -68,3 +81,10 @@ def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[Tr
         counts = (int((mask & correct).sum()) for mask in (found.certified, found.undecided))
         table.append(TransformRow(found.distribution, len(rows), *counts))
     return table
+
+
+def _multiplications(model: Model, x: np.ndarray) -> int:
+    """For one example. It is traced with two, because some models fail on one."""
+    nodes = tracing.in_order(tracing.trace(model.apply, model.params, x[[0, 0]]).outputs)
+    products = (node for node in nodes if node.moving and node.operation in tracing.PRODUCTS)
+    return 1 + sum(node.type.size * tracing.terms(node) for node in products) // 2

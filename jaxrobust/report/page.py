@@ -4,7 +4,7 @@ import base64
 import html
 import io
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -22,7 +22,7 @@ from jaxrobust.core.shapes import InputsLike
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model, ModelLike, as_model
 from jaxrobust.report import evidence
-from jaxrobust.runtime import PathLike, check_model, predict, write_atomically
+from jaxrobust.runtime import PathLike, check_model, predict, timing, write_atomically
 from jaxrobust.threats import check_inputs
 
 _GALLERY, _CLASSES_IN_TEXT = 12, 10
@@ -60,6 +60,7 @@ def audit_report(
     class_names: Sequence[str] | None = None,
     file_names: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
+    seconds: float | None = None,
 ) -> Report:
     """Describe an audit, with accuracy against eps and certificates for transformations.
 
@@ -70,10 +71,12 @@ def audit_report(
         class_names: By label.
         file_names: By row.
         settings: More lines for the page's last table.
+        seconds: A cap on the time for measurements. The page names those that it stopped.
 
     Returns:
         The page, to `save` or to look at.
     """
+    deadline, left_out = timing.deadline_in(seconds), []
     model, x = as_model(model), check_inputs(x, audit.threat)
     if x.shape != audit.x_adv.shape or (x != audit.x_adv)[~audit.broken].any():
         raise InputError("x is not the data that was audited")
@@ -81,8 +84,20 @@ def audit_report(
         raise InputError(f"there are {len(file_names)} file names for {len(x)} examples")
     names = [] if class_names is None else [str(name) for name in class_names]
     names += map(str, range(len(names), check_model(model, x)))
-    images, curve = evidence.is_image(x), evidence.accuracy_against_eps(model, x, audit)
-    transforms = evidence.transform_certificates(model, x, audit) if images else []
+
+    def in_time(name: str, measure: Callable[..., Any], *more: Any) -> Any:
+        try:
+            return timing.by_deadline(deadline, lambda: measure(model, x, audit, *more))
+        except timing.OutOfTime:
+            left_out.append(name)
+
+    images, shows_broken = evidence.is_image(x), audit.broken.any()
+    gallery = images and shows_broken and in_time("broken examples", _gallery, names, file_names)
+    curve = in_time("accuracy against eps", evidence.accuracy_against_eps)
+    transforms = in_time("everyday changes", evidence.transform_certificates) if images else None
+    notes = [f"The time limit left out of this report: {', '.join(left_out)}."] * bool(left_out)
+    if transforms == []:
+        notes.append("The model is too large to certify everyday changes here: use `certify`.")
     classes, packages = _classes(audit, names), ("jaxrobust", "jax", "flax", "numpy")
     page = _TEMPLATES.get_template("page.html").render(
         audit=audit,
@@ -91,7 +106,8 @@ def audit_report(
         curve=curve,
         chart=curve and _chart(curve, audit),
         classes=classes,
-        gallery=_gallery(model, x, audit, names, file_names) if images else [],
+        gallery=gallery,
+        notes=notes,
         transforms=transforms,
         evidence=evidence,
         settings={
@@ -102,7 +118,7 @@ def audit_report(
             "platform": f"Python {platform.python_version()}, {jax.devices()[0].device_kind}",
         },
     )
-    return Report(page, _text(audit, classes, transforms))
+    return Report(page, "\n".join([_text(audit, classes, transforms), *notes]))
 
 
 def _classes(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
@@ -159,7 +175,7 @@ def _data_uri(png: io.BytesIO) -> str:
 
 
 def _text(
-    audit: Audit, classes: list[dict[str, Any]], transforms: list[evidence.TransformRow]
+    audit: Audit, classes: list[dict[str, Any]], transforms: list[evidence.TransformRow] | None
 ) -> str:
     lines = [str(audit), "", "Robust accuracy of the most fragile classes:"]
     for row in classes[:_CLASSES_IN_TEXT]:

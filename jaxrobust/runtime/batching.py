@@ -14,7 +14,7 @@ from jaxrobust.compiler import tracing
 from jaxrobust.core.rows import padded, round_up, take_rows
 from jaxrobust.errors import check_count
 from jaxrobust.models import Model
-from jaxrobust.runtime import devices
+from jaxrobust.runtime import devices, timing
 
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
 _BATCHES_IN_FLIGHT = 2
@@ -109,6 +109,7 @@ def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
             yield turn[min(devices.process_index(), len(turn) - 1)]
 
     for result in _ahead(fn, own_items()):
+        timing.check()
         yield from devices.from_every_process(result)[: lengths.popleft()]
 
 

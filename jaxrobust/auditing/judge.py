@@ -1,0 +1,40 @@
+"""Searches propose, and the model itself decides."""
+
+import numpy as np
+from jax import Array
+
+from jaxrobust.attacks.base import feasible
+from jaxrobust.models import achieved
+from jaxrobust.runtime import Batch, Task, devices, map_batches
+from jaxrobust.runtime.tasks import all_logits
+
+# A round of the search is for few of the examples, and should still keep two batches under way.
+_BATCHES_IN_TASK, _SMALLEST_BATCH = 16, 8
+
+
+class Judge:
+    """It works in batches of `size`, as the search does, so each program is compiled once."""
+
+    def __init__(self, task: Task, batch_size: int | None) -> None:
+        self._task, self.size = task, task.batch_size(batch_size)
+        if batch_size is None:
+            share = 1 << (len(task.x) // _BATCHES_IN_TASK).bit_length()
+            self.size = min(self.size, max(share, _SMALLEST_BATCH * devices.local_count()))
+
+    def logits(self, x: np.ndarray) -> np.ndarray:
+        return all_logits(self._task.model, x, self.size)
+
+    def __call__(self, rows: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether the model is wrong at the allowed point nearest to each, and those points."""
+
+        def nearest(part: tuple[np.ndarray, np.ndarray]) -> Array:
+            return _feasible_batch(None, (self._task.batch(part[0]), part[1]))
+
+        points = map_batches(nearest, (rows, points), self.size, "", False)
+        return achieved(self.logits(points), self._task.y[rows]), points
+
+
+@devices.split_rows
+def _feasible_batch(_: None, rows: tuple[Batch, Array]) -> Array:
+    batch, points = rows
+    return feasible(points, batch.x, batch.threat)

@@ -1,0 +1,77 @@
+"""Bounds within an audit, which gives them up as early as it can where they are hopeless."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from jax import Array
+
+from jaxrobust.auditing.ledger import Ledger
+from jaxrobust.auditing.methods import Finding, Method
+from jaxrobust.auditing.result import CERTIFIED
+from jaxrobust.bounds import forecast
+from jaxrobust.bounds.margins import Effort
+from jaxrobust.certify.prover import Prover, single_head
+from jaxrobust.errors import UnsupportedOperation
+from jaxrobust.models import Model
+from jaxrobust.runtime import Batch, devices
+
+# Bounds that prove none of this many of the safest examples are hopeless.
+_PILOT = 8
+# On published networks no proved example had a forecast above 4, and no unprovable one below 250.
+_HOPELESS_LOOSENESS, _FORECAST = 40.0, 4
+_REMEDY = "Interval-bound training gives a model that can be certified."
+
+
+class Proving(Method):
+    """The budget is the most neurons of a layer whose intervals CROWN tightens."""
+
+    name = "bounds"
+
+    def __init__(
+        self, ledger: Ledger, safety: Callable[[np.ndarray], np.ndarray], batch_size: int | None
+    ) -> None:
+        self._ledger, self._safety, self._batch_size = ledger, safety, batch_size
+        self._tried = np.zeros(len(ledger.task.x), bool)
+        self.memory = {"tried": self._tried}
+
+    def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
+        # With those already tried, so that a resumed audit has the same pilot.
+        survivors = np.flatnonzero(rows | self._tried)
+        ranked = survivors[np.argsort(-self._safety(survivors), kind="stable")]
+        try:
+            if (rows & ~self._tried).any():
+                yield from self._safest_first(ranked, Effort(neurons=budget))
+        except UnsupportedOperation as error:
+            self.notes = (f"Nothing is certified: {error}.",)
+
+    def _safest_first(self, ranked: np.ndarray, effort: Effort) -> Iterator[Finding]:
+        if not self._tried.any() and not self._has_proofs() and self._looks_hopeless(ranked):
+            self.notes = (f"Bounds would be far too loose, so they were not run. {_REMEDY}",)
+            return
+        prover = Prover(self._ledger.task, effort, batch_size=self._batch_size)
+        for group in ranked[:_PILOT], ranked[_PILOT:]:
+            for rows, margin in prover.margins(group[~self._tried[group]], False):
+                remember = partial(self._tried.put, rows, True)
+                done = (self._tried.sum() + len(rows)) / len(ranked)
+                yield Finding(rows, self.name, margin=margin, remember=remember, done=done)
+            if len(ranked) > _PILOT and not self._has_proofs():
+                self.notes = (
+                    f"Bounds proved none of the {_PILOT} safest examples, so the rest were not "
+                    f"tried. {_REMEDY}",
+                )
+                return
+
+    def _has_proofs(self) -> bool:
+        return CERTIFIED in self._ledger.verdicts
+
+    def _looks_hopeless(self, ranked: np.ndarray) -> bool:
+        task = self._ledger.task
+        single_head(task)
+        batches = task.each(_forecast_batch, ranked[:_FORECAST], 1, "", False)
+        return all((looseness > _HOPELESS_LOOSENESS).all() for _, looseness in batches)
+
+
+@devices.split_rows
+def _forecast_batch(model: Model, batch: Batch) -> Array:
+    return forecast.looseness(model, batch.x, batch.y, batch.threat)

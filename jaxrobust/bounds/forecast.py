@@ -1,0 +1,91 @@
+"""A guess, from one forward pass, at how loose linear bounds would be. It proves nothing.
+
+A weighted sum of Cauchy draws has the weights' L1 norm as its scale, and that is how far a linear
+function moves over a box. So a few draws, passed through each ReLU's chord and joined there by new
+ones for its error, estimate every neuron's radius at once (Wong et al., arXiv:1805.12514).
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrobust.bounds import comparison
+from jaxrobust.bounds.graph import read_layers
+from jaxrobust.bounds.layers import Affine, Layer
+from jaxrobust.models import Model
+from jaxrobust.threats import Threat
+
+_DRAWS = 12
+# The layers share one table of draws, and each reads it from this much further along.
+_STRIDE = 101
+# The rows of `_Spread.points`. The rest are the centre of the linear bound, moved by each draw.
+_CLEAN, _MIDDLE, _CENTRE, _MOVED = 0, 1, 2, slice(3, None)
+
+
+class _Spread(NamedTuple):
+    points: Array
+    radius: Array
+    """Of the interval round the point `_MIDDLE`."""
+
+    def ends(self) -> tuple[Array, Array]:
+        centre, middle = self.points[_CENTRE], self.points[_MIDDLE]
+        scale = jnp.exp(jnp.log(jnp.abs(self.points[_MOVED] - centre)).mean(axis=0))
+        limits = middle - self.radius, middle + self.radius
+        return jnp.clip(centre - scale, *limits), jnp.clip(centre + scale, *limits)
+
+
+def looseness(model: Model, x: Array, y: Array, threat: Threat) -> Array:
+    """For each example, how many times its lead the bounds would lose. Under 1 would be a proof."""
+    layers = read_layers(comparison.head_for(model, 1, x), model.params, x[:1], rounding=False)
+    width = max(math.prod(layer.shape) for layer in layers) + _STRIDE * len(layers)
+    table = jnp.asarray(np.random.default_rng(0).standard_cauchy((_DRAWS, width)), jnp.float32)
+
+    def one(example: tuple[Array, Array, Threat]) -> Array:
+        x, y, threat = jax.tree.map(lambda part: part[None], example)
+        logits = _through(layers, x, threat, table)
+        own = jax.tree.map(lambda part: part[..., y], logits)
+        leads = _Spread(own.points - logits.points, own.radius + logits.radius)
+        clean = leads.points[_CLEAN]
+        return jnp.where(jnp.arange(clean.size) == y, 0, 1 - leads.ends()[0] / clean).max()
+
+    return lax.map(one, (x, y, threat))
+
+
+def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Spread:
+    def draws(place: int, shape: tuple[int, ...]) -> Array:
+        return table[:, place * _STRIDE :][:, : math.prod(shape)].reshape(_DRAWS, *shape)
+
+    # For a ball that is no box, this box lies inside it, so the guess errs on the hopeful side.
+    lower, upper = (threat.extreme(sign * jnp.ones_like(x), x) for sign in (-1, 1))
+    middle, radius = (upper + lower) / 2, (upper - lower) / 2
+    points = jnp.vstack([jnp.stack([x, middle, middle]), middle + radius * draws(0, x.shape)])
+    known = {layers[0]: _Spread(points, radius)}
+    for place, layer in enumerate(layers[1:], 1):
+        inputs = [known[operand] for operand in layer.inputs]
+        if isinstance(layer, Affine):
+            points = jax.vmap(layer.apply)(*(i.points for i in inputs))
+            known[layer] = _Spread(points, layer.absolute(*(i.radius for i in inputs)))
+        else:
+            known[layer] = _maximum(inputs, draws(place, layer.shape))
+    return known[layers[-1]]
+
+
+def _maximum(inputs: list[_Spread], draws: Array) -> _Spread:
+    """max(a, b) is b + relu(a - b), and the inputs are a - b, a and b; or only a."""
+    gap, (lower, upper) = inputs[0], inputs[0].ends()
+    below, above = jnp.maximum(-lower, 0), jnp.maximum(upper, 0)
+    slope = jnp.where(above > 0, above / (above + below), 0)
+    # Or XLA finds the ends again for every draw.
+    slope, error, lower, above = lax.optimization_barrier((slope, slope * below / 2, lower, above))
+    points = slope * gap.points + error + jnp.pad(error * draws, [(3, 0)] + [(0, 0)] * lower.ndim)
+    points = points.at[_CLEAN].set(jax.nn.relu(gap.points[_CLEAN]))
+    ends = jax.nn.relu(lower), above
+    if len(inputs) > 1:
+        points += inputs[2].points
+        a, b = ([i.points[_MIDDLE] + sign * i.radius for sign in (-1, 1)] for i in inputs[1:])
+        ends = jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1])
+    return _Spread(points.at[_MIDDLE].set((ends[0] + ends[1]) / 2), (ends[1] - ends[0]) / 2)
