@@ -4,6 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.attacks.base import feasible
+from jaxrobust.core.rows import round_up
 from jaxrobust.models import achieved
 from jaxrobust.runtime import Batch, Task, devices, map_batches
 from jaxrobust.runtime.tasks import all_logits
@@ -20,6 +21,7 @@ class Judge:
         if batch_size is None:
             share = 1 << (len(task.x) // _BATCHES_IN_TASK).bit_length()
             self.size = min(self.size, max(share, _SMALLEST_BATCH * devices.local_count()))
+        self.size = round_up(self.size, devices.local_count())
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         return all_logits(self._task.model, x, self.size)

@@ -39,6 +39,9 @@ class Method(ABC):
     notes: tuple[str, ...] = ()
     """What it left out, and why."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Compile what `work` will want later. This runs beside other work, and changes nothing."""
+
     @abstractmethod
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
         """Go on from `memory` until `budget` is spent, or more work is of no use.

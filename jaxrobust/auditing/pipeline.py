@@ -173,11 +173,13 @@ class _Run:
     def _work(self) -> None:
         """Attacks go up from the smallest eps and proofs go down, each handing on its finds."""
         rising = sorted(self._plans, key=lambda plan: plan.ledger.task.threat.eps.max())
-        for place in range(max(len(plan.steps) for plan in rising)):
-            plans = [plan for plan in rising if place < len(plan.steps)]
-            plans = plans[::-1] if plans[0].steps[place].proves else plans
-            for index, plan in enumerate(plans):
-                self._step(plan, place, [earlier.ledger for earlier in plans[:index]])
+        # A compilation keeps only one core busy.
+        with timing.meanwhile(step.method.warm_up for step in rising[0].steps):
+            for place in range(max(len(plan.steps) for plan in rising)):
+                plans = [plan for plan in rising if place < len(plan.steps)]
+                plans = plans[::-1] if plans[0].steps[place].proves else plans
+                for index, plan in enumerate(plans):
+                    self._step(plan, place, [earlier.ledger for earlier in plans[:index]])
 
     def _step(self, plan: Plan, place: int, earlier: list[Ledger]) -> None:
         step, ledger = plan.steps[place], plan.ledger

@@ -19,7 +19,7 @@ from jaxrobust.runtime import Batch, devices
 # Bounds that prove none of this many of the safest examples are hopeless.
 _PILOT = 8
 # On published networks no proved example had a forecast above 4, and no unprovable one below 250.
-_HOPELESS_LOOSENESS, _FORECAST = 40.0, 4
+_HOPELESS_LOOSENESS, _FORECAST = 40.0, 2
 _REMEDY = "Interval-bound training gives a model that can be certified."
 
 
@@ -34,6 +34,10 @@ class Proving(Method):
         self._ledger, self._safety, self._batch_size = ledger, safety, batch_size
         self._tried = np.zeros(len(ledger.task.x), bool)
         self.memory = {"tried": self._tried}
+
+    def warm_up(self) -> None:
+        task = self._ledger.task
+        _forecast_batch(task.model, task.batch(np.zeros(devices.local_count(), int)))
 
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
         # With those already tried, so that a resumed audit has the same pilot.

@@ -41,7 +41,7 @@ _OPENING_STEPS, _SCREENING_STEPS, _TRIAL_STEPS = 10, 5, 20
 # A rival is screened unless the lead over it is this many times the most that has been removed.
 _WORTH_SCREENING = 2.0
 # A round of trials is for this share of the survivors, in multiples that fill batches.
-_ROUND_SHARE, _ROUND_MULTIPLE = 0.15, 16
+_ROUND_SHARE, _ROUND_MULTIPLE = 0.15, 8
 # However few the survivors, a round of patience is worth this many trials, or one for each.
 _FEWEST_TRIALS = 5
 # A pair's rank is its shortfall times this power of its trials, so work moves on from failures.
@@ -244,7 +244,8 @@ class Schedule:
 
 
 def _round_size(survivors: int) -> int:
-    return round_up(math.ceil(_ROUND_SHARE * survivors), _ROUND_MULTIPLE)
+    wanted = math.ceil(_ROUND_SHARE * survivors)
+    return round_up(wanted, _ROUND_MULTIPLE * (1 if wanted <= _ROUND_MULTIPLE else 2))
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -15,7 +15,6 @@ from jaxrobust.attacks.pgd import Best
 from jaxrobust.auditing.judge import Judge
 from jaxrobust.auditing.methods import Finding, Method
 from jaxrobust.auditing.schedule import MOST_QUERIES, MOVES, Schedule
-from jaxrobust.core.rows import fold_keys
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 from jaxrobust.models.searchable import has_steps, searchable
@@ -25,13 +24,11 @@ from jaxrobust.threats import Units
 _SQUARE = Square(MOST_QUERIES)
 _STYLES = Style(*np.array([move.style for move in MOVES], np.float32).T)
 _FROM_BEST = np.array([move.from_best for move in MOVES])
-# More than any stage has, so that every round has draws of its own.
-_ROUNDS_PER_STAGE = 2**16
 
 
 class _Clock(NamedTuple):
     seed: Any
-    stage: Any
+    """The round's own."""
     round: Any
     steps: Any
 
@@ -64,11 +61,16 @@ class Search(Method):
         """How many times what the search removed is left of each example's lead."""
         return self._known.shortfall(rows).min(axis=1)
 
+    def warm_up(self) -> None:
+        batch = self._task.batch(np.zeros(self._judge.size, int))
+        self._query(_Clock(np.uint32(0), np.int32(0), np.int32(0)), self._attacked.model, batch)
+
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
         schedule, nobody = self._schedule, np.zeros(0, int)
         done = schedule.share_done(rows.sum(), budget)
         while True:
-            yield from self._round(np.flatnonzero(self._known.pending), done)
+            if len(pending := np.flatnonzero(self._known.pending)):
+                yield from self._round(pending, done)
             if (planned := schedule.next_round(np.flatnonzero(rows), budget)) is None:
                 return
             yield Finding(nobody, remember=partial(schedule.begin, *planned), done=done)
@@ -76,9 +78,10 @@ class Search(Method):
 
     def _round(self, rows: np.ndarray, done: float) -> Iterator[Finding]:
         known, stage = self._known, self._schedule.stage
-        clock = _Clock(
-            np.uint32(self._task.seed), *map(np.int32, (known.stage, known.round, known.steps))
-        )
+        (seed,) = np.random.SeedSequence(
+            [self._task.seed, int(known.stage), int(known.round)]
+        ).generate_state(1)
+        clock = _Clock(seed, np.int32(known.round), np.int32(known.steps))
         by_queries = stage in ("probe", "query")
         name = "Square" if by_queries else "PGD" if stage == "open" else "Targeted PGD"
         trial = partial(self._query if by_queries else self._climb, clock)
@@ -128,7 +131,9 @@ def _can_move(task: Task) -> np.ndarray:
 
 
 def _problem(model: Model, clock: _Clock, batch: Batch) -> tuple[Problem, Units]:
-    keys = fold_keys(batch.keys(clock.seed), clock.stage * _ROUNDS_PER_STAGE + clock.round)
+    # Folding these two into a key would compile the generator twice more.
+    words = jnp.stack(jnp.broadcast_arrays(clock.seed, jnp.uint32(batch.index)), axis=1)
+    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
     return Problem(searchable(model), batch.x, batch.y, None, batch.threat, keys).evened()
 
 

@@ -42,11 +42,12 @@ def looseness(model: Model, x: Array, y: Array, threat: Threat) -> Array:
     """For each example, how many times its lead the bounds would lose. Under 1 would be a proof."""
     layers = read_layers(comparison.head_for(model, 1, x), model.params, x[:1], rounding=False)
     width = max(math.prod(layer.shape) for layer in layers) + _STRIDE * len(layers)
-    table = jnp.asarray(np.random.default_rng(0).standard_cauchy((_DRAWS, width)), jnp.float32)
+    table = np.zeros((_MOVED.start + _DRAWS, width), np.float32)
+    table[_MOVED] = np.random.default_rng(0).standard_cauchy((_DRAWS, width))
 
     def one(example: tuple[Array, Array, Threat]) -> Array:
         x, y, threat = jax.tree.map(lambda part: part[None], example)
-        logits = _through(layers, x, threat, table)
+        logits = _through(layers, x, threat, lax.optimization_barrier(jnp.asarray(table)))
         own = jax.tree.map(lambda part: part[..., y], logits)
         leads = _Spread(own.points - logits.points, own.radius + logits.radius)
         clean = leads.points[_CLEAN]
@@ -57,12 +58,12 @@ def looseness(model: Model, x: Array, y: Array, threat: Threat) -> Array:
 
 def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Spread:
     def draws(place: int, shape: tuple[int, ...]) -> Array:
-        return table[:, place * _STRIDE :][:, : math.prod(shape)].reshape(_DRAWS, *shape)
+        return table[:, place * _STRIDE :][:, : math.prod(shape)].reshape(-1, *shape)
 
     # For a ball that is no box, this box lies inside it, so the guess errs on the hopeful side.
     lower, upper = (threat.extreme(sign * jnp.ones_like(x), x) for sign in (-1, 1))
     middle, radius = (upper + lower) / 2, (upper - lower) / 2
-    points = jnp.vstack([jnp.stack([x, middle, middle]), middle + radius * draws(0, x.shape)])
+    points = (middle + radius * draws(0, x.shape)).at[_CLEAN].set(x)
     known = {layers[0]: _Spread(points, radius)}
     for place, layer in enumerate(layers[1:], 1):
         inputs = [known[operand] for operand in layer.inputs]
@@ -77,15 +78,16 @@ def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Sp
 def _maximum(inputs: list[_Spread], draws: Array) -> _Spread:
     """max(a, b) is b + relu(a - b), and the inputs are a - b, a and b; or only a."""
     gap, (lower, upper) = inputs[0], inputs[0].ends()
-    below, above = jnp.maximum(-lower, 0), jnp.maximum(upper, 0)
-    slope = jnp.where(above > 0, above / (above + below), 0)
+    row, above = lax.broadcasted_iota(jnp.int32, gap.points.shape, 0), jax.nn.relu(upper)
+    slope = jnp.where(above > 0, above / (above + jax.nn.relu(-lower)), 0)
     # Or XLA finds the ends again for every draw.
-    slope, error, lower, above = lax.optimization_barrier((slope, slope * below / 2, lower, above))
-    points = slope * gap.points + error + jnp.pad(error * draws, [(3, 0)] + [(0, 0)] * lower.ndim)
-    points = points.at[_CLEAN].set(jax.nn.relu(gap.points[_CLEAN]))
+    slope, lower, above = lax.optimization_barrier((slope, lower, above))
+    points = slope * (gap.points + jnp.maximum(-lower, 0) / 2 * (1 + draws))
+    points = jnp.where(row == _CLEAN, jax.nn.relu(gap.points), points)
     ends = jax.nn.relu(lower), above
     if len(inputs) > 1:
         points += inputs[2].points
         a, b = ([i.points[_MIDDLE] + sign * i.radius for sign in (-1, 1)] for i in inputs[1:])
         ends = jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1])
-    return _Spread(points.at[_MIDDLE].set((ends[0] + ends[1]) / 2), (ends[1] - ends[0]) / 2)
+    points = jnp.where(row == _MIDDLE, (ends[0] + ends[1]) / 2, points)
+    return _Spread(points, (ends[1] - ends[0]) / 2)

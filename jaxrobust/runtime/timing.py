@@ -6,8 +6,9 @@ So the work runs in a thread, which the caller stops waiting for, and which ends
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -72,6 +73,18 @@ def by_deadline(
         return result.result()
     finally:
         job.is_abandoned = True
+
+
+@contextmanager
+def meanwhile(chores: Iterable[Callable[[], object]]) -> Iterator[None]:
+    """Do as many of `chores` as there is time for, one by one. Their errors are dropped."""
+    pool = futures.ThreadPoolExecutor(1)
+    try:
+        for chore in chores:
+            pool.submit(devices.with_callers_settings(chore))
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def is_under_way() -> bool:
