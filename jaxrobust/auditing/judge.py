@@ -1,5 +1,6 @@
 """Searches propose, and the model itself decides."""
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -7,21 +8,25 @@ from jaxrobust.attacks.base import feasible
 from jaxrobust.core.rows import round_up
 from jaxrobust.models import achieved
 from jaxrobust.runtime import Batch, Task, devices, map_batches
+from jaxrobust.runtime.batching import multiplications
 from jaxrobust.runtime.tasks import all_logits
 
 # A round of the search is for few of the examples, and should still keep two batches under way.
-_BATCHES_IN_TASK, _SMALLEST_BATCH = 16, 8
+_BATCHES_IN_TASK, _SMALL_BATCH = 16, 8
+# Past this many multiplications an example, padding a batch costs more than a small one loses.
+_LARGE_MODEL, _LARGE_MODELS_BATCH = 5e8, 2
 
 
 class Judge:
     """It works in batches of `size`, as the search does, so each program is compiled once."""
 
     def __init__(self, task: Task, batch_size: int | None) -> None:
-        self._task, self.size = task, task.batch_size(batch_size)
-        if batch_size is None:
-            share = 1 << (len(task.x) // _BATCHES_IN_TASK).bit_length()
-            self.size = min(self.size, max(share, _SMALLEST_BATCH * devices.local_count()))
-        self.size = round_up(self.size, devices.local_count())
+        self._task, size = task, task.batch_size(batch_size)
+        if batch_size is None and jax.default_backend() == "cpu":
+            share = max(1 << (len(task.x) // _BATCHES_IN_TASK).bit_length(), _SMALL_BATCH)
+            is_large = multiplications(task.model, task.x) > _LARGE_MODEL
+            size = min(size, _LARGE_MODELS_BATCH if is_large else share)
+        self.size = round_up(size, devices.local_count())
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         return all_logits(self._task.model, x, self.size)

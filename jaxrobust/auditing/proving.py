@@ -19,7 +19,7 @@ from jaxrobust.runtime import Batch, devices
 # Bounds that prove none of this many of the safest examples are hopeless.
 _PILOT = 8
 # On published networks no proved example had a forecast above 4, and no unprovable one below 250.
-_HOPELESS_LOOSENESS, _FORECAST = 40.0, 2
+_HOPELESS_LOOSENESS, _FORECAST = 40.0, 4
 _REMEDY = "Interval-bound training gives a model that can be certified."
 
 
@@ -73,7 +73,7 @@ class Proving(Method):
         task = self._ledger.task
         single_head(task)
         batches = task.each(_forecast_batch, ranked[:_FORECAST], 1, "", False)
-        return all((looseness > _HOPELESS_LOOSENESS).all() for _, looseness in batches)
+        return not any((looseness <= _HOPELESS_LOOSENESS).any() for _, looseness in batches)
 
 
 @devices.split_rows

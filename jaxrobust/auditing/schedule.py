@@ -46,14 +46,16 @@ _ROUND_SHARE, _ROUND_MULTIPLE = 0.15, 8
 _FEWEST_TRIALS = 5
 # A pair's rank is its shortfall times this power of its trials, so work moves on from failures.
 _WEARINESS = 0.5
-# After the first rounds, pairs are given up beyond this rank plus this many of the largest gain.
-_FIRST_ROUNDS, _LEAST_REACH, _REACH_PER_GAIN = 2, 0.25, 4.0
+# A pair is given up past this rank, plus this many of the largest gain of any repeated trial.
+_LEAST_REACH, _REACH_PER_GAIN = 0.25, 4.0
+# But none is in the first round, or until trials have taken this many multiplications: a second.
+_FREE_WORK = 3e10
 # Finds prolong the search, to at most this many times its patience, unless they are this rare.
 _MOST_PATIENCE, _STRAY_SHARE = 10, 0.002
 # This share of the trials goes to all moves alike, and the rest by what each has gained.
 _EVEN_SHARE = 0.4
 
-MOST_QUERIES, _QUERIES_PER_ROUND, _PROBED = 5000, 50, 16
+MOST_QUERIES, _QUERIES_PER_ROUND, _MOST_PROBES = 5000, 50, 16
 # An example's queries go on for as long again after a round removes this share of its lead.
 _WORTH_MORE_QUERIES = 0.05
 # Queries that remove this share of what gradients did are a reason to probe every example.
@@ -80,7 +82,8 @@ class Knowledge:
         self.best_lead = np.full(count, np.inf, np.float32)
         self.is_flat = np.ones(count, bool)
         self.fell_after = np.full(count, -1, np.int32)
-        self.largest_gain, self.removed_by_queries = np.zeros((2, count), np.float32)
+        self.removed_by_queries = np.zeros(count, np.float32)
+        self.largest_gain = np.zeros((count, 2), np.float32)  # On a first trial, and on a repeat.
         self.gains, self.tries = np.zeros((2, count, len(MOVES)), np.float32)
         self.query_rounds = np.zeros(count, np.int32)
         # The round under way.
@@ -103,9 +106,12 @@ class Knowledge:
 
 
 class Schedule:
-    def __init__(self, y: np.ndarray, classes: int, seed: int, may_query: np.ndarray) -> None:
+    def __init__(
+        self, y: np.ndarray, classes: int, seed: int, may_query: np.ndarray, cost: int
+    ) -> None:
+        """`cost` is the model's multiplications for one example."""
         self.known = Knowledge(len(y), classes)
-        self._y, self._seed, self._may_query = y, seed, may_query
+        self._y, self._seed, self._may_query, self._cost = y, seed, may_query, cost
 
     @property
     def stage(self) -> str:
@@ -142,9 +148,9 @@ class Schedule:
         known.is_flat[rows] &= flat
         if self.stage == "try":
             gain = np.minimum(_ratio(before - known.lead[pairs], removed), 1)
-            known.largest_gain[aimed] = np.maximum(known.largest_gain[aimed], gain)
             # Any move gains on a pair's first trial, which so says little of the move.
-            is_repeat = known.spent[pairs] > _TRIAL_STEPS
+            is_repeat = known.spent[pairs] >= _TRIAL_STEPS
+            np.maximum.at(known.largest_gain, (aimed, is_repeat.astype(int)), gain)
             known.gains[moves] += gain * is_repeat
             known.tries[moves] += is_repeat
         known.spent[pairs] += known.steps
@@ -194,12 +200,16 @@ class Schedule:
         known, rounds = self.known, int(self.known.trial_rounds)
         if rounds >= self._last_round(len(rows), patience):
             return None
-        trials = np.maximum(known.spent[rows], _SCREENING_STEPS) / _TRIAL_STEPS
-        ranks = known.shortfall(rows) * trials**_WEARINESS
+        trials, shortfall = known.spent[rows] / _TRIAL_STEPS, known.shortfall(rows)
+        ranks = shortfall * np.maximum(trials, _SCREENING_STEPS / _TRIAL_STEPS) ** _WEARINESS
+        size = min(_round_size(len(rows)), len(rows))
+        if rounds * size * _TRIAL_STEPS * self._cost > _FREE_WORK:
+            first, repeat = known.largest_gain.max(axis=0)
+            reach = _LEAST_REACH + _REACH_PER_GAIN * repeat + first * (trials < 1)
+            ranks[np.maximum(ranks, shortfall) > reach] = np.inf
         rank, slots = ranks.min(axis=1), ranks.argmin(axis=1)
-        reach = _LEAST_REACH + _REACH_PER_GAIN * known.largest_gain.max()
-        chosen = np.argsort(rank, kind="stable")[: _round_size(len(rows))]
-        chosen = chosen[(rank[chosen] < reach) | (rounds < _FIRST_ROUNDS)]
+        chosen = np.argsort(rank, kind="stable")[:size]
+        chosen = chosen[np.isfinite(rank[chosen])]
         moves = self._varied_moves(rounds)[rows[chosen]]
         return Round(rows[chosen], _TRIAL_STEPS, moves, slots[chosen])
 
@@ -224,7 +234,9 @@ class Schedule:
         """From the example that is nearest to falling to the one that gradients moved least."""
         rows = rows[self._may_query[rows]]
         ranked = rows[np.argsort(self.known.shortfall(rows).min(axis=1), kind="stable")]
-        places = np.linspace(0, 1, min(_PROBED, len(rows))) * (len(rows) - 1)
+        free = _FREE_WORK // (_QUERIES_PER_ROUND * self._cost)
+        count = min(max(free, _round_size(len(rows)) // 4), _MOST_PROBES, len(rows))
+        places = np.linspace(0, 1, int(count)) * (len(rows) - 1)
         return None if index else Round(ranked[places.round().astype(int)], _QUERIES_PER_ROUND)
 
     def _query(self, rows: np.ndarray, index: int, patience: int) -> Round | None:
@@ -251,4 +263,4 @@ def _round_size(survivors: int) -> int:
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """Nothing out of nothing is 0, and anything else out of nothing is huge."""
     with np.errstate(all="ignore"):
-        return np.nan_to_num(part / whole, posinf=1e30)
+        return np.minimum(np.nan_to_num(part / whole), 1e30)

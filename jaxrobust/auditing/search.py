@@ -19,6 +19,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 from jaxrobust.models.searchable import has_steps, searchable
 from jaxrobust.runtime import Batch, Task, devices
+from jaxrobust.runtime.batching import multiplications
 from jaxrobust.threats import Units
 
 _SQUARE = Square(MOST_QUERIES)
@@ -52,7 +53,8 @@ class Search(Method):
         except InputError as error:
             may_query[:] = False
             self.notes += (f"Only PGD attacked, so the upper end may be loose: {error}.",)
-        self._schedule = Schedule(task.y, task.classes, task.seed, may_query)
+        cost = multiplications(task.model, task.x)
+        self._schedule = Schedule(task.y, task.classes, task.seed, may_query, cost)
         self._known, self._best = self._schedule.known, task.x.copy()
         self.zero_gradient = np.zeros(len(task.x), bool)
         self.memory = vars(self._known) | {"best": self._best, "zero_gradient": self.zero_gradient}

@@ -20,8 +20,8 @@ from jaxrobust.models import Model
 from jaxrobust.threats import Threat
 
 _DRAWS = 12
-# The layers share one table of draws, and each reads it from this much further along.
-_STRIDE = 101
+# The layers share one table of draws, which repeats, and each reads from further along it.
+_PERIOD, _STRIDE = 16_381, 101
 # The rows of `_Spread.points`. The rest are the centre of the linear bound, moved by each draw.
 _CLEAN, _MIDDLE, _CENTRE, _MOVED = 0, 1, 2, slice(3, None)
 
@@ -34,26 +34,24 @@ class _Spread(NamedTuple):
     def ends(self) -> tuple[Array, Array]:
         centre, middle = self.points[_CENTRE], self.points[_MIDDLE]
         scale = jnp.exp(jnp.log(jnp.abs(self.points[_MOVED] - centre)).mean(axis=0))
-        limits = middle - self.radius, middle + self.radius
-        return jnp.clip(centre - scale, *limits), jnp.clip(centre + scale, *limits)
+        least, most = middle - self.radius, middle + self.radius
+        # Where the draws have overflowed, the interval stands.
+        lower, upper = jnp.fmax(centre - scale, least), jnp.fmin(centre + scale, most)
+        return jnp.minimum(lower, most), jnp.maximum(upper, least)
 
 
 def looseness(model: Model, x: Array, y: Array, threat: Threat) -> Array:
-    """For each example, how many times its lead the bounds would lose. Under 1 would be a proof."""
-    layers = read_layers(comparison.head_for(model, 1, x), model.params, x[:1], rounding=False)
+    """For a batch of 1: how many times its lead the bounds would lose. Under 1 would be a proof."""
+    layers = read_layers(comparison.head_for(model, 1, x), model.params, x, rounding=False)
     width = max(math.prod(layer.shape) for layer in layers) + _STRIDE * len(layers)
-    table = np.zeros((_MOVED.start + _DRAWS, width), np.float32)
-    table[_MOVED] = np.random.default_rng(0).standard_cauchy((_DRAWS, width))
-
-    def one(example: tuple[Array, Array, Threat]) -> Array:
-        x, y, threat = jax.tree.map(lambda part: part[None], example)
-        logits = _through(layers, x, threat, lax.optimization_barrier(jnp.asarray(table)))
-        own = jax.tree.map(lambda part: part[..., y], logits)
-        leads = _Spread(own.points - logits.points, own.radius + logits.radius)
-        clean = leads.points[_CLEAN]
-        return jnp.where(jnp.arange(clean.size) == y, 0, 1 - leads.ends()[0] / clean).max()
-
-    return lax.map(one, (x, y, threat))
+    table = np.zeros((_MOVED.start + _DRAWS, _PERIOD), np.float32)
+    table[_MOVED] = np.random.default_rng(0).standard_cauchy((_DRAWS, _PERIOD))
+    repeated = jnp.tile(table, (1, math.ceil(width / _PERIOD)))
+    logits = _through(layers, x, threat, lax.optimization_barrier(repeated))
+    own = jax.tree.map(lambda part: part[..., y], logits)
+    leads = _Spread(own.points - logits.points, own.radius + logits.radius)
+    clean = leads.points[_CLEAN]
+    return jnp.where(jnp.arange(clean.size) == y, 0, 1 - leads.ends()[0] / clean).max(axis=1)
 
 
 def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Spread:

@@ -8,11 +8,11 @@ import numpy as np
 from jaxrobust import certify, metrics, transforms
 from jaxrobust.attacks import FMN
 from jaxrobust.auditing import Audit
-from jaxrobust.compiler import tracing
 from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 from jaxrobust.runtime import run_attack
+from jaxrobust.runtime.batching import multiplications
 
 RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
@@ -47,7 +47,7 @@ def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | N
     """Up to twice the audit's eps, from FMN and the audit's own examples."""
     if audit.threat.eps.ndim or audit.threat.eps == 0:
         return None
-    work = _multiplications(model, x)
+    work = multiplications(model, x)
     count = min(np.clip(_CURVE_FEATURES // x[0].size, 8, 256), _CURVE_WORK // work)
     rows = evenly_spaced(len(x), int(max(count, _FEWEST_EXAMPLES)))
     attack = FMN(_FEWER_STEPS if work > _LARGE_MODEL else _CURVE_STEPS)
@@ -70,7 +70,7 @@ def is_image(x: np.ndarray) -> bool:
 
 def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[TransformRow]:
     """There are none for a model so large that a few examples would take minutes."""
-    if (affordable := _TRANSFORM_WORK // _multiplications(model, x)) < _FEWEST_EXAMPLES:
+    if (affordable := _TRANSFORM_WORK // multiplications(model, x)) < _FEWEST_EXAMPLES:
         return []
     count = np.clip(_TRANSFORM_FEATURES // x[0].size, _FEWEST_EXAMPLES, 100)
     rows = evenly_spaced(len(x), int(min(count, affordable)))
@@ -81,10 +81,3 @@ def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[Tr
         counts = (int((mask & correct).sum()) for mask in (found.certified, found.undecided))
         table.append(TransformRow(found.distribution, len(rows), *counts))
     return table
-
-
-def _multiplications(model: Model, x: np.ndarray) -> int:
-    """For one example. It is traced with two, because some models fail on one."""
-    nodes = tracing.in_order(tracing.trace(model.apply, model.params, x[[0, 0]]).outputs)
-    products = (node for node in nodes if node.moving and node.operation in tracing.PRODUCTS)
-    return 1 + sum(node.type.size * tracing.terms(node) for node in products) // 2

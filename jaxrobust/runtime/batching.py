@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -40,18 +41,31 @@ def default_batch_size(model: Model, x: np.ndarray, *, large: bool = False) -> i
     values, most = _ACCELERATOR_VALUES, 512
     if jax.default_backend() == "cpu":
         values, most = _CPU_VALUES, 256 if large else 64
-    # Two rows, because some models fail on one.
-    pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
-    fitting = 2 * values // _widest(model, pair).size
+    fitting = 2 * values // _measures(model, _pair(x))[0].size
     return min(1 << max(fitting.bit_length() - 1, 3), most) * devices.local_count()
 
 
-def _widest_value(model: Model, x: jax.Array) -> jax.Array:
-    nodes = tracing.in_order(tracing.trace(model.apply, model.params, x).outputs)
-    return jax.numpy.zeros(max([x.size, *(node.type.size for node in nodes if node.moving)]))
+def multiplications(model: Model, x: np.ndarray) -> int:
+    """Roughly, in a forward pass of one example. Unlike time, it is the same on any machine."""
+    return max(_measures(model, _pair(x))[1].size // 2, x[:1].size, 1)
 
 
-_widest = jax.jit(_widest_value).eval_shape
+def _pair(x: np.ndarray) -> jax.ShapeDtypeStruct:
+    """Two rows, because some models fail on one."""
+    return jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
+
+
+@jax.jit
+def _as_sizes(model: Model, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The widest value and the multiplications, as arrays that large, so that jit remembers them."""
+    nodes = [
+        n for n in tracing.in_order(tracing.trace(model.apply, model.params, x).outputs) if n.moving
+    ]
+    products = (n.type.size * tracing.terms(n) for n in nodes if n.operation in tracing.PRODUCTS)
+    return jnp.zeros(max([x.size, *(node.type.size for node in nodes)])), jnp.zeros(sum(products))
+
+
+_measures = _as_sizes.eval_shape
 
 
 def choose_batch_size(batch_size: int, count: int) -> int:
