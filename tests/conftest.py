@@ -3,6 +3,7 @@ import json
 import os
 from pathlib import Path
 
+import audited
 import jax
 import pytest
 import safetensors.numpy
@@ -11,6 +12,7 @@ from flax import nnx
 from toys import reference_network, without_optimizations
 
 import jaxrobust as jrb
+from jaxrobust.auditing.ledger import Ledger
 
 shape_checks.enforce()
 
@@ -67,6 +69,20 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return watch
+
+
+@pytest.fixture(scope="module")
+def plain(compile_quickly):
+    """The audit in audited.py, with defaults."""
+    return jrb.audit(audited.MODEL, audited.X, audited.Y, audited.THREAT)
+
+
+@pytest.fixture
+def findings(monkeypatch):
+    """Every finding that an audit takes."""
+    taken, record = [], Ledger.record
+    monkeypatch.setattr(Ledger, "record", lambda own, one: (record(own, one), taken.append(one)))
+    return taken
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -114,7 +113,7 @@ def audit(  # type: ignore[misc]
         closing(Display(progress, deadline)) as display,
     ):
         try:
-            latest = max(deadline, time.monotonic() + _SECONDS_TO_START)
+            latest = max(deadline, timing.deadline_in(_SECONDS_TO_START))
             plans, file = timing.by_deadline(latest, lambda: start(path))
         except timing.OutOfTime:
             raise InputError(

@@ -56,10 +56,12 @@ _MOST_PATIENCE, _STRAY_SHARE = 10, 0.002
 _EVEN_SHARE = 0.4
 
 MOST_QUERIES, _QUERIES_PER_ROUND, _MOST_PROBES = 5000, 50, 16
-# An example's queries go on for as long again after a round removes this share of its lead.
-_WORTH_MORE_QUERIES = 0.05
+# Whenever queries bring an example's lead down to this share, they go on for as long again.
+_QUERY_GOAL = 0.92
 # Queries that remove this share of what gradients did are a reason to probe every example.
 _SUSPICIOUS_GAIN = 0.25
+# Where they remove more than gradients did they get this many rounds; all, if that is this common.
+_ROUNDS_IF_MISLED, _COMMON = 8, 0.2
 
 
 class Round(NamedTuple):
@@ -85,6 +87,7 @@ class Knowledge:
         self.removed_by_queries = np.zeros(count, np.float32)
         self.largest_gain = np.zeros((count, 2), np.float32)  # On a first trial, and on a repeat.
         self.gains, self.tries = np.zeros((2, count, len(MOVES)), np.float32)
+        self.query_goal = np.full(count, np.nan, np.float32)
         self.query_rounds = np.zeros(count, np.int32)
         # The round under way.
         self.pending = np.zeros(count, bool)
@@ -159,8 +162,11 @@ class Schedule:
         known = self.known
         gain = np.nan_to_num(known.best_lead[rows] - lead)
         known.removed_by_queries[rows] += gain
-        going_on = rows[gain > _WORTH_MORE_QUERIES * known.best_lead[rows]]
-        known.query_rounds[going_on] = 2 * (known.round + 2)
+        fresh = np.isnan(known.query_goal[rows])
+        known.query_goal[rows[fresh]] = _QUERY_GOAL * known.best_lead[rows[fresh]]
+        met = lead < known.query_goal[rows]
+        known.query_goal[rows[met]] = _QUERY_GOAL * lead[met]
+        known.query_rounds[rows[met]] = 2 * (known.round + 2)
 
     def finish(self, rows: np.ndarray, lead: np.ndarray, broken: np.ndarray) -> None:
         """End these rows' trials. `lead` is at the best point that each has had."""
@@ -246,13 +252,12 @@ class Schedule:
         """Where gradients are of no use, queries get all that AutoAttack would give them."""
         known, most = self.known, MOST_QUERIES // _QUERIES_PER_ROUND
         gain = _ratio(known.removed_by_queries, known.removed(np.arange(len(self._y))))
-        is_suspect = (gain > _SUSPICIOUS_GAIN).any() or (
-            known.query_rounds[known.fell_after >= 0]
-        ).any()
-        rounds = np.clip(known.query_rounds[rows], int(is_suspect), most)
-        return (
-            np.where(known.is_flat[rows] | (gain[rows] > 1), most, rounds) * self._may_query[rows]
-        )
+        has_broken = known.query_rounds[known.fell_after >= 0].any()
+        is_suspect = has_broken or (gain > _SUSPICIOUS_GAIN).any()
+        is_common = (gain > 1).sum() > _COMMON * np.isfinite(known.query_goal).sum()
+        least = np.where(gain[rows] > 1, most if is_common else _ROUNDS_IF_MISLED, is_suspect)
+        rounds = np.where(known.is_flat[rows], most, np.clip(known.query_rounds[rows], least, most))
+        return rounds * self._may_query[rows]
 
 
 def _round_size(survivors: int) -> int:

@@ -57,10 +57,9 @@ def _pair(x: np.ndarray) -> jax.ShapeDtypeStruct:
 
 @jax.jit
 def _as_sizes(model: Model, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The widest value and the multiplications, as arrays that large, so that jit remembers them."""
-    nodes = [
-        n for n in tracing.in_order(tracing.trace(model.apply, model.params, x).outputs) if n.moving
-    ]
+    """Arrays as large as the widest value and as the multiplications. Jit remembers shapes."""
+    outputs = tracing.trace(model.apply, model.params, x).outputs
+    nodes = [node for node in tracing.in_order(outputs) if node.moving]
     products = (n.type.size * tracing.terms(n) for n in nodes if n.operation in tracing.PRODUCTS)
     return jnp.zeros(max([x.size, *(node.type.size for node in nodes)])), jnp.zeros(sum(products))
 

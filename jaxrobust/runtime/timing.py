@@ -5,12 +5,12 @@ So the work runs in a thread, which the caller stops waiting for, and which ends
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import monotonic
 from typing import TypeVar
 
 import numpy as np
@@ -41,7 +41,7 @@ def deadline_in(seconds: float | None) -> float:
     if seconds is None:
         return math.inf
     check_positive("seconds", seconds, zero=True)
-    return time.monotonic() + seconds
+    return monotonic() + seconds
 
 
 def by_deadline(
@@ -65,8 +65,8 @@ def by_deadline(
     thread = threading.Thread(target=devices.with_callers_settings(run), name=_THREAD)
     try:
         thread.start()
-        while not futures.wait([result], min(max(end - time.monotonic(), 0), _TICK_SECONDS)).done:
-            if time.monotonic() >= end:
+        while not futures.wait([result], min(max(end - monotonic(), 0), _TICK_SECONDS)).done:
+            if monotonic() >= end:
                 raise OutOfTime
             tick()
         thread.join()
@@ -99,6 +99,6 @@ def check() -> None:
     if job.is_abandoned:
         raise OutOfTime
     if job.deadline < math.inf:
-        is_late = np.array([time.monotonic() >= job.deadline])
+        is_late = np.array([monotonic() >= job.deadline])
         if np.any(devices.from_every_process(is_late)):
             raise OutOfTime

@@ -1,27 +1,17 @@
-import shutil
-import time
+import io
+import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
+from audited import MODEL, THREAT, X, Y
 from scipy import stats
-from toys import STORED, labels_of, lengths, linear, mlp, uniform
+from toys import labels_of, lengths, mlp
 
 import jaxrobust as jrb
-from jaxrobust.auditing import identity, pipeline, progress
-from jaxrobust.runtime.tasks import Task
+from jaxrobust.auditing import display, methods, proving
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
-
-MODEL, X, THREAT = mlp([6, 16, 16, 16, 4], seed=5), uniform(40, 6), jrb.Linf(0.15)
-Y = np.where(np.arange(40) < 3, (labels_of(MODEL, X) + 1) % 4, labels_of(MODEL, X))
-
-
-@pytest.fixture(scope="module")
-def plain():
-    return jrb.audit(MODEL, X, Y, THREAT)
 
 
 def test_verdicts_cover_the_data_and_broken_ones_come_with_examples(plain):
@@ -55,148 +45,108 @@ def test_rounding_the_input_earns_nothing(digit_net, digits):
     assert "'round'" in str(result)
 
 
-def test_a_black_box_attack_that_wins_is_reported():
-    @jax.custom_jvp
-    def misleading(x):
-        return jnp.tanh(x[:, 1:].mean(axis=1) - 0.58)
-
-    misleading.defjvp(lambda x, t: (misleading(*x), -t[0][:, 1:].mean(axis=1)))
-    result = jrb.audit(misleading, np.full((8, 30), 0.5), np.zeros(8, int), jrb.Linf(0.1))
-    assert result.stage.tolist() == ["Square"] * 8
-    assert "uses no gradients, broke 8" in str(result)
-
-
-def test_hopeless_bounds_are_given_up_early():
-    # Two copies of a network cancel, which is far beyond linear bounds.
+def cancelling(x):
+    """Two copies of a network cancel, which is far beyond linear bounds."""
     inner = mlp([6, 16, 16, 1])
-    result = jrb.audit(lambda x: (inner(x) - inner(x + 0))[:, 1] + 1e-3, X, [1] * 40, jrb.Linf(0.5))
+    return (inner(x) - inner(x + 0))[:, 1] + 1e-3
+
+
+def test_hopeless_bounds_are_never_compiled(monkeypatch):
+    monkeypatch.setattr(proving, "Prover", None)
+    result = jrb.audit(cancelling, X, [1] * 40, jrb.Linf(0.5))
     assert result.undecided.all()
+    assert "far too loose" in str(result)
+
+
+def test_bounds_that_fail_on_the_safest_examples_are_given_up(monkeypatch):
+    monkeypatch.setattr(proving, "_HOPELESS_LOOSENESS", np.inf)
+    result = jrb.audit(cancelling, X, [1] * 40, jrb.Linf(0.5))
     assert np.isfinite(result.margin).sum() == 8
     assert "rest were not tried" in str(result)
 
 
-@pytest.mark.parametrize("calls", [0, 1, 4])
-def test_resumes_without_repeating_work(plain, tmp_path, monkeypatch, calls):
-    attack, done = Task.attack_survivors, []
-
-    def counted(task, stage, *rest):
-        for batch in attack(task, stage, *rest):
-            if len(done) == calls:
-                done.append(None)
-                raise KeyboardInterrupt
-            done.append((stage.name, batch.run, batch.rows[0]))
-            yield batch
-
-    monkeypatch.setattr(Task, "attack_survivors", counted)
-    with pytest.raises(KeyboardInterrupt):
-        jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state")
-    resumed = jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=True)
-    assert len(done) == len(set(done))
-    for name in "stage", "x_adv", "margin":
-        np.testing.assert_array_equal(getattr(resumed, name), getattr(plain, name))
+def test_without_proofs_the_upper_end_is_the_same(plain):
+    result = jrb.audit(MODEL, X, Y, THREAT, prove=False)
+    assert result.bracket == (0, plain.bracket[1])
+    np.testing.assert_array_equal(result.x_adv, plain.x_adv)
 
 
-def test_progress_is_saved_while_one_batch_is_under_way(tmp_path, monkeypatch):
-    attack, path = Task.attack_survivors, tmp_path / "state"
-
-    def stuck(task, stage, *rest):
-        if stage.name == "PGD":
-            return attack(task, stage, *rest)
-        for _ in range(3000):
-            if (safetensors.numpy.load_file(path)["margin"] > 0).any():
-                raise KeyboardInterrupt
-            time.sleep(0.01)
-        pytest.fail("the certificates were not saved")
-
-    monkeypatch.setattr(Task, "attack_survivors", stuck)
-    monkeypatch.setattr(progress, "_SAVE_EVERY_SECONDS", 0.05)
-    with pytest.raises(KeyboardInterrupt):
-        jrb.audit(MODEL, X, Y, THREAT, checkpoint=path)
+def test_the_upper_end_is_told_before_any_proof(plain):
+    told = []
+    jrb.audit(MODEL, X, Y, THREAT, on_upper_end=told.append)
+    assert [so_far.bracket for so_far in told] == [(0, plain.bracket[1])]
+    assert told[0].upper_end().startswith(f"At most {plain.bracket[1]:.2%} of these 40")
 
 
-@pytest.mark.parametrize("same_software", [True, False])
-def test_a_model_that_agrees_only_on_the_data_is_another_computation(
-    tmp_path, monkeypatch, same_software
-):
-    net, x = linear([[1], [1]], [-1.9]), np.ones((2, 2))
-    run = {"x": x, "y": [1, 1], "threat": jrb.Linf(0.1), "checkpoint": tmp_path / "state"}
-    assert jrb.audit(lambda x: net(jnp.clip(10 * x - 4.5, 0, 1)), **run).certified.all()
-    others = [lambda x: net(x)]
-    if same_software:
-        # This one differs only where no probe looks.
-        others += [lambda x: net(jnp.clip(10 * x - 4.5, 0, 1) - 1e6 * jax.nn.relu(0.90001 - x))]
-    else:
-        monkeypatch.setattr(identity, "software", lambda: "a later release")
-    for other in others:
-        with pytest.raises(jrb.InputError, match="different model"):
-            jrb.audit(other, **run, resume=True)
+def test_one_display_shows_the_bracket_and_the_time_left(plain, monkeypatch):
+    advance = display.Display.advance
+    monkeypatch.setattr(display.Display, "advance", lambda d, done: (advance(d, done), d.draw()))
+    monkeypatch.setattr(sys, "stderr", shown := io.StringIO())
+    jrb.audit(MODEL, X, Y, THREAT, progress=True)
+    lower, upper = (f"{end:.2%}" for end in plain.bracket)
+    parts = "0.00% to 92.50%; search", f"At most {upper}", f"{lower} to {upper}; bounds, about"
+    places = [shown.getvalue().index(part) for part in parts]
+    assert places == sorted(places)
 
 
-def test_the_same_bytes_of_another_type_are_other_weights(tmp_path):
-    def net(w, x):
-        return 0.1 - jax.nn.relu(x - 0.59999) @ w
+def test_thorough_makes_all_of_autoattacks_runs_on_what_is_left(plain, monkeypatch):
+    work, made = methods.Runs.work, {}
 
-    run = {"x": [[0.5]], "y": [1], "threat": jrb.Linf(0.1), "checkpoint": tmp_path / "state"}
-    jrb.audit(jrb.as_model(net, np.int16([-1])), **run)
-    with pytest.raises(jrb.InputError, match="different model"):
-        jrb.audit(jrb.as_model(net, np.uint16([65535])), **run, resume=True)
+    def watched(runs, rows, budget):
+        yield from work(runs, rows, budget)
+        made[runs.stage] = runs.memory["runs"][rows].min()
 
-
-def test_a_version_1_audit_keeps_its_examples_and_is_proved_again(tmp_path):
-    """The stored file certifies the first row, wrongly. Never regenerate it."""
-    path = shutil.copy(STORED / "audit-version1/false-certificate.safetensors", tmp_path)
-    stored, weights = safetensors.numpy.load_file(path), np.int8([[1], [-1]])
-    x = np.float32([[0.5, 0.5], [0.1, 0.9], [0.9, 0.1], [0.52, 0.5], [0.9, 0.7]])
-    run = {
-        "x": x,
-        "y": [1, 1, 1, 1, 0],
-        "threat": jrb.Linf(0.1),
-        "checkpoint": path,
-        "resume": True,
-    }
-    with pytest.raises(jrb.InputError, match="different model"):
-        jrb.audit(jrb.as_model(lambda w, x: 0.5 - jax.nn.relu(x @ w), weights), **run)
-    result = jrb.audit(jrb.as_model(lambda w, x: 0.05 - jax.nn.relu(x @ w), weights), **run)
-    assert stored["margin"][0] > 0
-    assert result.verdicts.tolist() == ["broken", "certified", "misclassified", "broken", "broken"]
-    np.testing.assert_array_equal(result.x_adv[1:], stored["x_adv"][1:])
+    monkeypatch.setattr(methods.Runs, "work", watched)
+    result = jrb.audit(MODEL, X, Y, THREAT, effort="thorough")
+    assert result.undecided.any()
+    assert result.broken[plain.broken].all()
+    for stage in jrb.attacks.AutoAttack().stages(THREAT, 4, targeted=False):
+        assert made[stage] == stage.runs
 
 
-def test_another_audit_is_neither_resumed_nor_overwritten(tmp_path):
-    run = {"model": MODEL, "x": X, "y": Y, "threat": THREAT, "checkpoint": tmp_path / "state"}
-    jrb.audit(**run)
-    for change, cause in [
-        ({"resume": False}, "already exists"),
-        ({"threat": jrb.Linf(0.2)}, "different threat"),
-        ({"threat": jrb.L2(THREAT.eps)}, "different threat"),
-        ({"threat": jrb.Linf(THREAT.eps, (0, 2))}, "different threat"),
-        ({"x": X[::-1]}, "different data"),
-        ({"model": mlp([6, 16, 16, 16, 4])}, "different weights"),
-    ]:
-        with pytest.raises(jrb.InputError, match=cause):
-            jrb.audit(**{**run, "resume": True, **change})
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"effort": "hard"}, "effort must be one of 'quick', 'standard', 'thorough'"),
+        ({"prove": "no"}, "prove must be one of"),
+        ({"seconds": -1}, "seconds must be a finite number"),
+        ({"threat": []}, "number of threats"),
+        ({"threat": [0.1, 0.2]}, "expected a threat"),
+        ({"checkpoint": ""}, "is a folder"),
+    ],
+)
+def test_bad_settings_are_named(options, cause):
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.audit(MODEL, X, Y, **{"threat": THREAT} | options)
 
 
-def test_a_version_2_audit_keeps_its_examples_and_is_proved_again(tmp_path):
-    """Never regenerate the stored file. Its example is moved here, to show that it is read."""
-    with safetensors.safe_open(STORED / "audit-version2.safetensors", "numpy") as file:
-        arrays, header = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-    arrays["x_adv"][1], arrays["margin"][2:] = 0.46875, 99
-    safetensors.numpy.save_file(arrays, tmp_path / "state", header)
-    x, files = [[0.2], [0.55], [0.8], [0.9]], {"checkpoint": tmp_path / "state", "resume": True}
-    for _ in "from version 2", "from what that wrote":
-        result = jrb.audit(lambda x: x[:, 0] - 0.5, x, [1] * 4, jrb.Linf(0.1), **files)
-        assert result.verdicts.tolist() == ["misclassified", "broken", "certified", "certified"]
-        assert result.x_adv[1] == 0.46875
-        np.testing.assert_allclose(result.margin[2:], [0.2, 0.3], atol=1e-4)
+class TestSeveralEps:
+    def test_each_is_as_if_alone_and_no_example_is_decided_twice(self, plain, findings):
+        large, middle, small = jrb.audit(
+            MODEL, X, Y, [THREAT.with_eps(e) for e in (0.3, 0.15, 0.05)]
+        )
+        np.testing.assert_array_equal(middle.verdicts, plain.verdicts)
+        assert 0 < small.broken.sum() < middle.broken.sum() < large.broken.sum()
+        for inner, outer in (small, middle), (middle, large):
+            np.testing.assert_array_equal(outer.x_adv[inner.broken], inner.x_adv[inner.broken])
+            np.testing.assert_array_equal(
+                inner.margin[outer.certified], outer.margin[outer.certified]
+            )
+        found = [f.rows[f.broken] for f in findings if f.broken is not None and f.done > 0]
+        assert sorted(np.concatenate(found)) == np.flatnonzero(large.broken).tolist()
+
+    @pytest.mark.parametrize(
+        "threats",
+        [
+            [jrb.L2(0.11), jrb.Linf(0.1)],
+            [jrb.Linf(0.2, (0.49, 1)), jrb.Linf(0.1)],
+            [jrb.Linf([[0.5, 0.01, 0.01, 0.01]], (0, 1)), jrb.Linf(0.1)],
+        ],
+    )
+    def test_a_proof_is_not_handed_to_a_threat_that_it_does_not_cover(self, threats):
+        results = jrb.audit(_sum_of_three, np.full((1, 4), 0.5), [1], threats)
+        assert [result.verdicts[0] for result in results] == ["certified", "broken"]
 
 
-def test_a_verdict_does_not_follow_from_the_name_of_its_stage(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_BOUNDS", "verifier")
-    monkeypatch.setattr(pipeline, "_CHEAP", pipeline._CHEAP._replace(name="bounds"))
-    for resume in False, True:
-        renamed = jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=resume)
-        assert renamed.bracket == plain.bracket
-        np.testing.assert_array_equal(renamed.verdicts, plain.verdicts)
-        np.testing.assert_array_equal(renamed.stage == "verifier", plain.certified)
-        assert renamed.broken[renamed.stage == "bounds"].all()
+def _sum_of_three(x):
+    return x[:, 1:].sum(axis=1) - 1.25

@@ -124,6 +124,26 @@ def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
     assert "different threat" in cli(f"{command} --resume --eps 0.03", status=1)
 
 
+def test_a_cut_short_audit_fails_the_gate_on_attacks_until_it_is_finished(cli):
+    command = "audit net --eps 0.02 --limit 12 --no-prove --out a --gate unbroken --fail-under 0.1"
+    assert "cut short, so 100.00% unbroken" in cli(f"{command} --seconds 1e-9", status=3)
+    assert json.loads(Path("a/audit.json").read_text())["cut_short"] == ["search"]
+    assert "The time limit cut this audit short" in Path("a/report.html").read_text()
+    summary = json.loads(cli(f"{command} --resume --no-report --json"))
+    assert (summary["cut_short"], summary["certified"]) == ([], 0)
+
+
+def test_several_eps_get_a_folder_each(cli):
+    command = "audit --eps 1/10,0.02 net --limit 12 --effort quick --no-prove --no-report --json"
+    large, small = map(json.loads, cli(f"{command} --out a").splitlines())
+    assert (large["eps"], small["eps"]) == (0.1, 0.02)
+    assert large["broken"] > small["broken"]
+    assert json.loads(Path("a/eps-0.02/audit.json").read_text())["broken"] == small["broken"]
+    assert small["command"].endswith("--eps 0.1,0.02 --effort quick --no-prove")
+    assert "decimals with a point" in cli("audit net --eps 0,03", status=1)
+    assert "same value twice" in cli("audit net --eps 0.1,1/10", status=1)
+
+
 def test_a_version_1_audit_resumes_to_the_same_results(cli):
     """The stored folder is what the first release wrote for this command. Never regenerate it."""
     stored = STORED
@@ -136,7 +156,7 @@ def test_a_version_1_audit_resumes_to_the_same_results(cli):
     before, after = (
         json.loads((f / "audit.json").read_text()) for f in (stored / "audit-version1", Path("a"))
     )
-    assert before | {"jaxrobust": jrb.__version__} == after
+    assert before | {"jaxrobust": jrb.__version__, "cut_short": []} == after
 
 
 def test_signs_of_masking_fail_the_gate_on_attacks(cli, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def hang():
     time.sleep(1000)
 
 def hang_near_the_last_input(x):
-    if len(x) == 1 and ((x > 0.8) & (x != np.float32(0.9))).any():
+    if len(x) == 1 and np.isclose(abs(x - 0.9), 0.1).any():
         time.sleep(1)  # So that the batches before this one finish.
         hang()
 
@@ -76,7 +76,7 @@ def test_audit_keeps_its_finished_batches():
     assert "--resume --out a" in stop("audit stuck:model --batch-size 1 --out a", signal.SIGTERM)
     assert [path.name for path in Path("a").iterdir()] == ["progress.safetensors"]
     saved = safetensors.numpy.load_file("a/progress.safetensors")
-    assert saved["passed"].tolist() == [1, 1, 0]
+    assert saved["search/pending"].tolist() == [False, False, True]
     assert saved["x_adv"][0] < 0.2
 
 
