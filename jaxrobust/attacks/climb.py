@@ -13,9 +13,10 @@ from jaxrobust import losses
 from jaxrobust.attacks import square
 from jaxrobust.attacks.base import Problem, value_and_gradient
 from jaxrobust.attacks.pgd import Best
-from jaxrobust.core.rows import flat_rows, per_row
+from jaxrobust.core.rows import flat_rows, per_row, row_products
 
-ANY_RIVAL = -1
+ANY_RIVAL, ALL_RIVALS = -1, -2
+"""In place of a class: ascend cross-entropy, or the mean logit's lead over the label."""
 
 # Blur and widening fade out over this share of the steps. Only the rest visit allowed points.
 _FADING = 0.65
@@ -23,6 +24,8 @@ _FADING = 0.65
 _SMALLEST_PATCH, _LARGEST_PATCH = 0.01, 0.3
 # Each step reads its blur this much further along one draw. A draw costs more than a small model.
 _STRIDE = 97
+# Rounding may change a logit by this share of its size.
+_ROUNDING = 1e-5
 
 
 class Style(NamedTuple):
@@ -47,25 +50,38 @@ class Climbed(NamedTuple):
     """The point with the highest margin over any rival."""
     leads: Array
     """For each class, the least lead over it that the label had at an allowed point."""
+    first_leads: Array
     flat: Array
     """Whether every gradient was zero or not a number."""
+    change: Array
+    """The squared changes in the objective from one step to the next, summed."""
+    unexplained: Array
+    """If the steps have no length: how much of that the gradient fails to predict from the blur."""
 
 
 class _State(NamedTuple):
     at: Array
     heading: Array
+    value: Array
+    unblurred: Array
+    """What the value would be without the blur, if the gradient is right."""
     seen: Climbed
 
 
 def climb(problem: Problem, start: Array, rival: Array, style: Style, steps: Array) -> Climbed:
-    """Take `steps` gradients of the lead of `rival`, or of cross-entropy for `ANY_RIVAL`."""
+    """Take `steps` gradients of the lead of `rival` over the label."""
     x, y, threat = problem.x, problem.y, problem.threat
     eps, (noise, patch) = threat.radius(x), _draws(problem)
 
+    def objective(logits: Array) -> Array:
+        aimed = jnp.where(
+            rival == ALL_RIVALS, logits.mean(axis=1), losses.split_logits(logits, rival)[0]
+        )
+        aimed -= losses.split_logits(logits, y)[0]
+        return jnp.where(rival == ANY_RIVAL, losses.log_odds(logits, y), aimed)
+
     def score(point: Array) -> tuple[Array, Array]:
-        logits = problem.model(point)
-        aimed = losses.split_logits(logits, rival)[0] - losses.split_logits(logits, y)[0]
-        return jnp.where(rival == ANY_RIVAL, losses.log_odds(logits, y), aimed), logits
+        return objective(logits := problem.model(point)), logits
 
     def faded(index: Array) -> Array:
         return jnp.maximum(1 - jnp.float32(index / steps) / _FADING, 0)
@@ -74,9 +90,18 @@ def climb(problem: Problem, start: Array, rival: Array, style: Style, steps: Arr
         blur, width = style.blur * faded(index), 1 + style.widening * faded(index - 1)
         shifted = jnp.roll(flat_rows(noise), (index + 1) * _STRIDE, axis=1).reshape(x.shape)
         point = jnp.clip(state.at + per_row(blur, x) * shifted, *threat.bounds)
-        _, logits, gradient = value_and_gradient(score, point)
+        value, logits, gradient = value_and_gradient(score, point)
         seen = _with_visit(problem, state.seen, point, logits, (blur == 0) & (width == 1))
         peak = flat_rows(jnp.abs(gradient)).max(axis=1)
+        unblurred = value - row_products(gradient, point - state.at).ravel()
+        rounding = _ROUNDING * (jnp.abs(value) + jnp.abs(losses.split_logits(logits, y)[0]))
+        error = jnp.maximum(jnp.abs(unblurred - state.unblurred) - rounding, 0)
+        seen = seen._replace(
+            first_leads=jnp.where(index == 0, seen.leads, seen.first_leads),
+            flat=seen.flat & (peak == 0),
+            change=jnp.where(index == 0, 0, seen.change + (value - state.value) ** 2),
+            unexplained=jnp.where(index == 0, 0, seen.unexplained + error**2),
+        )
         heading = gradient / per_row(jnp.where(peak > 0, peak, 1), x)
         heading += per_row(style.momentum, x) * state.heading
 
@@ -85,12 +110,13 @@ def climb(problem: Problem, start: Array, rival: Array, style: Style, steps: Arr
         at = state.at - per_row(1 - next_width / width, x) * (state.at - x)
         length = ball.eps * style.step * (1 + jnp.cos(jnp.pi * jnp.float32(index / steps))) / 2
         moved = jnp.clip(ball.ascend(at, x, heading, length), *threat.bounds)
-        return _State(moved, heading, seen._replace(flat=seen.flat & (peak == 0)))
+        return _State(moved, heading, value, unblurred, seen)
 
     change = per_row(style.noise, x) * noise + per_row(style.patch, x) * patch
     leads = jnp.full(jax.eval_shape(problem.model, x).shape, jnp.inf, jnp.float32)
-    nothing = Climbed(Best.none(x), leads, jnp.ones(len(x), bool))
-    first = _State(problem.feasible(start + change), jnp.zeros_like(x), nothing)
+    zeros = jnp.zeros(len(x), jnp.float32)
+    nothing = Climbed(Best.none(x), leads, leads, zeros == 0, zeros, zeros)
+    first = _State(problem.feasible(start + change), jnp.zeros_like(x), zeros, zeros, nothing)
     return lax.fori_loop(0, steps, step, first).seen
 
 
@@ -123,4 +149,4 @@ def _with_visit(
     margin = jnp.where(is_allowed, losses.margin(logits, problem.y), jnp.nan)
     best = seen.best.update(point, margin, is_allowed & problem.achieved(logits))
     leads = jnp.where(is_allowed[:, None], jnp.fmin(seen.leads, leads), seen.leads)
-    return Climbed(best, leads, seen.flat)
+    return seen._replace(best=best, leads=leads)

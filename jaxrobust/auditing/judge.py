@@ -6,13 +6,13 @@ from jax import Array
 
 from jaxrobust.attacks.base import feasible
 from jaxrobust.core.rows import round_up
-from jaxrobust.models import achieved
+from jaxrobust.models import Model, achieved
 from jaxrobust.runtime import Batch, Task, devices, map_batches
 from jaxrobust.runtime.batching import multiplications
 from jaxrobust.runtime.tasks import all_logits
 
 # A round of the search is for few of the examples, and should still keep two batches under way.
-_BATCHES_IN_TASK, _SMALL_BATCH = 16, 8
+_BATCHES_IN_TASK, _SMALL_BATCH = 32, 8
 # Past this many multiplications an example, padding a batch costs more than a small one loses.
 _LARGE_MODEL, _LARGE_MODELS_BATCH = 5e8, 2
 
@@ -35,13 +35,14 @@ class Judge:
         """Whether the model is wrong at the allowed point nearest to each, and those points."""
 
         def nearest(part: tuple[np.ndarray, np.ndarray]) -> Array:
-            return _feasible_batch(None, (self._task.batch(part[0]), part[1]))
+            return _feasible_batch(self._task.model, (self._task.batch(part[0]), part[1]))
 
         points = map_batches(nearest, (rows, points), self.size, "", False)
         return achieved(self.logits(points), self._task.y[rows]), points
 
 
 @devices.split_rows
-def _feasible_batch(_: None, rows: tuple[Batch, Array]) -> Array:
+def _feasible_batch(model: Model, rows: tuple[Batch, Array]) -> Array:
+    """A task's model changes with its threat's code too, and so keeps jit from using stale code."""
     batch, points = rows
     return feasible(points, batch.x, batch.threat)

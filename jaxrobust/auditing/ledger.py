@@ -51,7 +51,9 @@ class Ledger:
     def proofs_from(self, other: "Ledger") -> Finding:
         """Its certificates, if they are sure to cover this threat too."""
         covers = _contains(other.task.threat, self.task.threat, self.task.x.shape)
-        rows = np.flatnonzero((other.verdicts == CERTIFIED) & covers)
+        # Each threat clips an input that rounding left just outside its own box.
+        is_same = (other.task.x == self.task.x).reshape(len(self.task.x), -1).all(axis=1)
+        rows = np.flatnonzero((other.verdicts == CERTIFIED) & is_same & covers)
         return Finding(rows, other.stage[rows], margin=other.margin[rows])
 
     def _decide(self, rows: np.ndarray, verdict: str, stage: np.ndarray) -> None:

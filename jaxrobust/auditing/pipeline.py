@@ -106,7 +106,8 @@ def audit(  # type: ignore[misc]
     def start(path: Any) -> tuple[list[Plan], ProgressFile | None]:
         ledgers = _ledgers(model, x, y, threats, seed, batch_size)
         plans = [Plan(ledger, effort, **options) for ledger in ledgers]
-        return plans, path and ProgressFile(path, plans, effort, resume=resume)
+        settings = {"effort": effort, "bfloat16": bool(bfloat16)}
+        return plans, path and ProgressFile(path, plans, settings, resume=resume)
 
     with (
         claimed_checkpoint(checkpoint, resume=resume, overwrite=overwrite) as path,

@@ -24,9 +24,9 @@ class Budgets(NamedTuple):
 
 
 EFFORTS: dict[EffortName, Budgets] = {
-    "quick": Budgets(patience=3, neurons=128),
-    "standard": Budgets(patience=20, neurons=1024),
-    "thorough": Budgets(patience=100, neurons=1024, with_autoattack=True),
+    "quick": Budgets(patience=5, neurons=128),
+    "standard": Budgets(patience=36, neurons=1024),
+    "thorough": Budgets(patience=180, neurons=1024, with_autoattack=True),
 }
 
 
@@ -81,6 +81,7 @@ class Plan:
             notes=(*(note for step in self.steps for note in step.method.notes), *self._notes),
             verdicts=ledger.verdicts.astype(str),
             without_gradients=ledger.without_gradients,
+            false_gradient=self._search.false_gradient,
             cut_short=tuple(s.method.name for s in self.steps if not (s.is_finished or is_idle)),
         )
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from jaxrobust.auditing import identity
 from jaxrobust.auditing.ledger import Ledger
-from jaxrobust.auditing.plan import Plan
+from jaxrobust.auditing.plan import EFFORTS, Plan
 from jaxrobust.auditing.result import UNDECIDED
 from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError
@@ -25,8 +25,10 @@ _EVIDENCE = "margin", "x_adv", "without_gradients"
 
 
 class ProgressFile:
-    def __init__(self, path: Path, plans: list[Plan], effort: str, *, resume: bool) -> None:
-        """Load the plans' progress if asked to, and save it."""
+    def __init__(
+        self, path: Path, plans: list[Plan], settings: dict[str, Any], *, resume: bool
+    ) -> None:
+        """Load the plans' progress if asked to, and save it. `settings` are effort and bfloat16."""
         self._path, self._first = path, plans[0].ledger
         self._plans = {f"{index}/" if index else "": plan for index, plan in enumerate(plans)}
         tasks = [plan.ledger.task for plan in plans]
@@ -39,7 +41,8 @@ class ProgressFile:
             "seed": int(tasks[0].seed),
         }
         computation = " ".join(str(task.computation) for task in tasks)
-        self._code = {"software": identity.software(), "computation": computation, "effort": effort}
+        self._code = {"software": identity.software(), "computation": computation}
+        self._code |= settings
         probes = identity.probes(tasks[0])
         self._fixed = {"probes": probes, "probe_logits": self._first.judge.logits(probes)}
         self._fixed["logits"] = self._first.logits
@@ -88,6 +91,11 @@ class ProgressFile:
             same["software"] and not same["computation"]
         ):
             raise InputError(f"cannot resume {self._path}: it is of a different model or threat")
+        efforts = list[str](EFFORTS)
+        if same["software"] and efforts.index(self._code["effort"]) < efforts.index(
+            metadata["effort"]
+        ):
+            raise InputError(f"cannot resume {self._path}: repeat its effort, {metadata['effort']}")
         for prefix, plan in self._plans.items():
             own = {
                 name.removeprefix(prefix): a
@@ -103,7 +111,7 @@ class ProgressFile:
             for name in *_EVIDENCE, "stage", "verdicts", "undecided":
                 getattr(plan.ledger, name)[...] = own[name]
             for name, array in plan.memory().items():
-                if same["effort"] and name in own:
+                if same["effort"] and same["bfloat16"] and name in own:
                     array[...] = own[name]
 
 

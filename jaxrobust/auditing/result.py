@@ -14,7 +14,7 @@ from jaxrobust.threats import Threat
 VERDICTS = "certified", "undecided", "broken", "misclassified"
 CERTIFIED, UNDECIDED, BROKEN, MISCLASSIFIED = VERDICTS
 
-# Now and then Square finds one example by luck. More than this share is a sign.
+# Now and then Square finds an example, or a gradient fails its checks, by luck.
 _LUCKY_SHARE = 0.002
 
 
@@ -38,8 +38,10 @@ class Audit(Summarised):
     """What was skipped or added, and why."""
     verdicts: Shaped[np.ndarray, " batch"]
     """Each is "certified", "undecided", "broken" or "misclassified"."""
-    without_gradients: Bool[np.ndarray, " batch"] | None = None
+    without_gradients: Bool[np.ndarray, " batch"] | bool = False
     """Broken by a search that takes no gradients, after those that do had failed."""
+    false_gradient: Bool[np.ndarray, " batch"] | bool = False
+    """With a gradient that does not explain how the model's output changes nearby."""
     cut_short: tuple[str, ...] = ()
     """The work that `seconds` left unfinished. The bracket still holds, but is wider for it."""
 
@@ -78,12 +80,13 @@ class Audit(Summarised):
     @property
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
-        signs = []
-        count = 0 if self.without_gradients is None else self.without_gradients.sum()
-        if count > max(_LUCKY_SHARE * len(self.y), 1):
+        signs, by_luck = [], max(_LUCKY_SHARE * len(self.y), 1)
+        if (count := np.count_nonzero(self.without_gradients)) > by_luck:
             signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
         if count := (self.zero_gradient & ~self.certified).sum():
             signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")
+        if (count := (self.false_gradient & ~self.certified).sum()) > by_luck:
+            signs.append(f"The gradient disagrees with the model on {count} uncertified examples.")
         return signs
 
     def summary(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.attacks import Problem, Square
-from jaxrobust.attacks.climb import ANY_RIVAL, Climbed, Style, climb
+from jaxrobust.attacks.climb import Climbed, Style, climb
 from jaxrobust.attacks.pgd import Best
 from jaxrobust.auditing.judge import Judge
 from jaxrobust.auditing.methods import Finding, Method
@@ -25,6 +25,8 @@ from jaxrobust.threats import Units
 _SQUARE = Square(MOST_QUERIES)
 _STYLES = Style(*np.array([move.style for move in MOVES], np.float32).T)
 _FROM_BEST = np.array([move.from_best for move in MOVES])
+# A gradient fails a check if it leaves this share of the squared changes unexplained.
+_UNEXPLAINED = 0.05
 
 
 class _Clock(NamedTuple):
@@ -42,22 +44,27 @@ class Search(Method):
     def __init__(self, task: Task, attacked: Task, judge: Judge) -> None:
         """`attacked` is `task`, with whatever shortcut its gradients may take."""
         self._task, self._attacked, self._judge = task, attacked, judge
+        cost = multiplications(task.model, task.x)
+        self._schedule = schedule = Schedule(_can_move(task), task.classes, task.seed, cost)
         self._has_steps = has_steps(task.model, task.x[np.zeros(2, int)])
         if self._has_steps:
+            schedule.may_check = False
             self.notes += (
                 "The model rounds or stops gradients, so attacks took them straight through.",
             )
-        may_query = _can_move(task)
         try:
             task.threat.variant("Square", linf=None, l2=None, l1=None)
         except InputError as error:
-            may_query[:] = False
+            schedule.may_query = False
             self.notes += (f"Only PGD attacked, so the upper end may be loose: {error}.",)
-        cost = multiplications(task.model, task.x)
-        self._schedule = Schedule(task.y, task.classes, task.seed, may_query, cost)
-        self._known, self._best = self._schedule.known, task.x.copy()
-        self.zero_gradient = np.zeros(len(task.x), bool)
-        self.memory = vars(self._known) | {"best": self._best, "zero_gradient": self.zero_gradient}
+        self._known, self._now = schedule.known, schedule.now
+        self._best, self.zero_gradient = task.x.copy(), np.zeros(len(task.x), bool)
+        self.memory = vars(self._known) | vars(self._now)
+        self.memory |= {"best": self._best, "zero_gradient": self.zero_gradient}
+
+    @property
+    def false_gradient(self) -> np.ndarray:
+        return self._schedule.has_false_gradient & ~self.zero_gradient
 
     def safety(self, rows: np.ndarray) -> np.ndarray:
         """How many times what the search removed is left of each example's lead."""
@@ -68,24 +75,21 @@ class Search(Method):
         self._query(_Clock(np.uint32(0), np.int32(0), np.int32(0)), self._attacked.model, batch)
 
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
-        schedule, nobody = self._schedule, np.zeros(0, int)
-        done = schedule.share_done(rows.sum(), budget)
-        while True:
-            if len(pending := np.flatnonzero(self._known.pending)):
+        schedule = self._schedule
+        schedule.patience = budget
+        while schedule.stage != "end":
+            done = schedule.share_done(np.flatnonzero(rows))
+            if len(pending := np.flatnonzero(self._now.pending)):
                 yield from self._round(pending, done)
-            if (planned := schedule.next_round(np.flatnonzero(rows), budget)) is None:
-                return
-            yield Finding(nobody, remember=partial(schedule.begin, *planned), done=done)
-            done = schedule.share_done(rows.sum(), budget)
+            begin = partial(schedule.begin, *schedule.next_round(np.flatnonzero(rows)))
+            yield Finding(pending[:0], remember=begin, done=done)
 
     def _round(self, rows: np.ndarray, done: float) -> Iterator[Finding]:
-        known, stage = self._known, self._schedule.stage
-        (seed,) = np.random.SeedSequence(
-            [self._task.seed, int(known.stage), int(known.round)]
-        ).generate_state(1)
-        clock = _Clock(seed, np.int32(known.round), np.int32(known.steps))
+        now, stage = self._now, self._schedule.stage
+        seeds = np.random.SeedSequence([self._task.seed, int(now.stage), int(now.round)])
+        clock = _Clock(seeds.generate_state(1)[0], np.int32(now.round), np.int32(now.steps))
         by_queries = stage in ("probe", "query")
-        name = "Square" if by_queries else "PGD" if stage == "open" else "Targeted PGD"
+        name = "Square" if by_queries else "Targeted PGD" if stage in ("screen", "try") else "PGD"
         trial = partial(self._query if by_queries else self._climb, clock)
         for part, found in self._attacked.each(trial, rows, self._judge.size, "", False):
             best = found if by_queries else found.best
@@ -101,17 +105,30 @@ class Search(Method):
         lead = np.where(is_better, -best.value, self._known.best_lead[rows])
         self._best[rows[is_better]] = best.x[is_better]
         if isinstance(found, Best):
-            self._schedule.learn_from_queries(rows, lead)
+            self._known.credit_queries(rows, lead, int(self._now.round) + 1)
         else:
-            self._schedule.learn_from_gradients(rows, found.leads, found.flat)
-            if self._schedule.stage == "measure":
-                self.zero_gradient[rows] = found.flat
+            self._learn_from_gradients(rows, found)
         self._schedule.finish(rows, lead, broken)
 
+    def _learn_from_gradients(self, rows: np.ndarray, found: Any) -> None:
+        known, now = self._known, self._now
+        known.is_flat[rows] &= found.flat
+        match self._schedule.stage:
+            case "measure":
+                self.zero_gradient[rows] = found.flat
+                return
+            case "spread":
+                known.choose_rivals(rows, self._task.y[rows], found.first_leads, found.leads)
+            case "try":
+                known.credit(rows, now.slot[rows], now.move[rows], found.leads)
+            case "check":
+                known.failed_checks[rows] += found.unexplained > _UNEXPLAINED * found.change
+        known.see(rows, found.leads)
+
     def _climb(self, clock: _Clock, model: Model, batch: Batch) -> Climbed:
-        known, rows = self._known, batch.index
-        move, slot = known.move[rows], known.slot[rows]
-        rival = np.where(slot == ANY_RIVAL, slot, known.rivals[rows, slot])
+        rows = batch.index
+        move, slot = self._now.move[rows], self._now.slot[rows]
+        rival = np.where(slot < 0, slot, self._known.rivals[rows, slot.clip(0)])
         start = batch.x.copy()
         start[_FROM_BEST[move]] = self._best[rows[_FROM_BEST[move]]]
         if self._has_steps and self._schedule.stage == "measure":
@@ -127,9 +144,8 @@ class Search(Method):
 
 def _can_move(task: Task) -> np.ndarray:
     eps = task.threat.aligned(task.x.shape).eps
-    return np.broadcast_to(
-        eps.reshape(len(eps) if eps.ndim else 1, -1).any(axis=1), len(task.x)
-    ).copy()
+    by_row = eps.reshape(len(eps) if eps.ndim else 1, -1).any(axis=1)
+    return np.broadcast_to(by_row, len(task.x))
 
 
 def _problem(model: Model, clock: _Clock, batch: Batch) -> tuple[Problem, Units]:

@@ -9,7 +9,7 @@ from scipy import stats
 from toys import labels_of, lengths, mlp
 
 import jaxrobust as jrb
-from jaxrobust.auditing import display, methods, proving
+from jaxrobust.auditing import display, methods, pipeline, proving
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -146,6 +146,13 @@ class TestSeveralEps:
     def test_a_proof_is_not_handed_to_a_threat_that_it_does_not_cover(self, threats):
         results = jrb.audit(_sum_of_three, np.full((1, 4), 0.5), [1], threats)
         assert [result.verdicts[0] for result in results] == ["certified", "broken"]
+
+    def test_nor_to_one_that_has_clipped_the_input(self):
+        x, threats = [[0.5, -9e-4, 0.8, 0.7505]], [jrb.Linf(0.1, (end, 1000)) for end in (0, -1)]
+        ledgers = pipeline._ledgers(_sum_of_three, x, [1], threats, 0, None)
+        ledgers[1].record(methods.Finding(np.arange(1), "bounds", margin=np.float32([1])))
+        assert ledgers[1].verdicts[0] == "certified"
+        assert not len(ledgers[0].proofs_from(ledgers[1]).rows)
 
 
 def _sum_of_three(x):

@@ -39,7 +39,7 @@ def test_killed_again_and_again_it_ends_as_an_unbroken_run(job, findings, tmp_pa
     findings.clear()
 
     def record_or_die(ledger, found):
-        if len(pieces()) >= 7 * (len(kills) + 1):
+        if len(pieces()) >= 5 * (len(kills) + 1):
             kills.append(found)
             raise KeyboardInterrupt
         record(ledger, found)
@@ -114,6 +114,16 @@ def test_a_quick_audit_without_proofs_can_be_taken_further(plain, tmp_path):
     further = jrb.audit(MODEL, X, Y, THREAT, **files)
     np.testing.assert_array_equal(further.x_adv[quick.broken], quick.x_adv[quick.broken])
     np.testing.assert_array_equal(further.verdicts, plain.verdicts)
+    with pytest.raises(jrb.InputError, match="repeat its effort, standard"):
+        jrb.audit(MODEL, X, Y, THREAT, effort="quick", **files)
+
+
+def test_a_finished_audit_resumes_with_no_more_work(plain, findings, tmp_path):
+    files = {"checkpoint": tmp_path / "state", "resume": True}
+    jrb.audit(MODEL, X, Y, THREAT, **files)
+    findings.clear()
+    assert_same(jrb.audit(MODEL, X, Y, THREAT, **files), plain)
+    assert not findings
 
 
 @pytest.mark.parametrize("same_software", [True, False])

@@ -126,7 +126,7 @@ def test_audit_writes_its_results_resumes_and_gates(cli, digit_net, digits):
 
 def test_a_cut_short_audit_fails_the_gate_on_attacks_until_it_is_finished(cli):
     command = "audit net --eps 0.02 --limit 12 --no-prove --out a --gate unbroken --fail-under 0.1"
-    assert "cut short, so 100.00% unbroken" in cli(f"{command} --seconds 1e-9", status=3)
+    assert "the audit was cut short" in cli(f"{command} --seconds 1e-9", status=3)
     assert json.loads(Path("a/audit.json").read_text())["cut_short"] == ["search"]
     assert "The time limit cut this audit short" in Path("a/report.html").read_text()
     summary = json.loads(cli(f"{command} --resume --no-report --json"))
