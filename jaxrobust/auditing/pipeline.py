@@ -1,10 +1,9 @@
-"""The audit: every threat's plan, run in order, on time, and kept in a file."""
+"""`audit`: check the call, make a plan for each threat, and run them."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -12,10 +11,10 @@ import numpy as np
 from jaxrobust.auditing.display import Display
 from jaxrobust.auditing.judge import Judge
 from jaxrobust.auditing.ledger import Ledger
-from jaxrobust.auditing.methods import Finding
 from jaxrobust.auditing.plan import EFFORTS, EffortName, Plan
 from jaxrobust.auditing.progress import ProgressFile
 from jaxrobust.auditing.result import Audit
+from jaxrobust.auditing.run import Run
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.models import ModelLike
@@ -80,8 +79,8 @@ def audit(  # type: ignore[misc]
         bfloat16: Take the attacks' gradients in bfloat16. Logits and bounds stay float32.
         batch_size: Inputs at once. By default it follows the model's widest layer.
         progress: Whether to show the bracket as it narrows. By default, only on a terminal.
-        on_upper_end: Called with the audit so far once the search has ended, if more work is to
-            come. By default the progress display prints its upper end.
+        on_upper_end: Called with the audit so far as soon as the search has ended, in the thread
+            that does the work. By default the progress display prints its upper end.
 
     Returns:
         The verdicts, the evidence for them, and the `bracket` that follows.
@@ -96,14 +95,14 @@ def audit(  # type: ignore[misc]
         >>> [a.bracket for a in jrb.audit(model, x, y, [jrb.Linf(0.01), jrb.Linf(0.35)])]
         [(0.75, 0.75), (0.25, 0.25)]
     """
-    deadline, is_several = timing.deadline_in(seconds), isinstance(threat, Sequence)
+    deadline = timing.deadline_in(seconds)
     threats = list(threat) if isinstance(threat, Sequence) else [threat]
     check_count("the number of threats", len(threats))
     check_choice("effort", effort, tuple(EFFORTS))
     check_choice("prove", prove, (True, False))
     options: dict[str, Any] = {"prove": prove, "bfloat16": bfloat16, "batch_size": batch_size}
 
-    def start(path: Any) -> tuple[list[Plan], ProgressFile | None]:
+    def start(path: Path | None) -> tuple[list[Plan], ProgressFile | None]:
         ledgers = _ledgers(model, x, y, threats, seed, batch_size)
         plans = [Plan(ledger, effort, **options) for ledger in ledgers]
         settings = {"effort": effort, "bfloat16": bool(bfloat16)}
@@ -121,9 +120,15 @@ def audit(  # type: ignore[misc]
                 f"{seconds:g} seconds are too few to check the model and classify the examples: "
                 "allow more, or give fewer examples"
             ) from None
-        announce = on_upper_end or (lambda so_far: display.say(so_far.upper_end()))
-        results = _Run(plans, file, display, announce).until(deadline)
-    return results if is_several else results[0]
+
+        def announce(so_far: Audit) -> None:
+            if on_upper_end is None:
+                display.say(so_far.upper_end())
+            else:
+                on_upper_end(copy.deepcopy(so_far))  # Later work changes its arrays.
+
+        results = Run(plans, file, display, announce).until(deadline)
+    return results if isinstance(threat, Sequence) else results[0]
 
 
 def _ledgers(
@@ -138,69 +143,3 @@ def _ledgers(
         is_known = ledgers and np.array_equal(task.x, ledgers[0].task.x)
         ledgers.append(Ledger(task, judge, ledgers[0].logits if is_known else judge.logits(task.x)))
     return ledgers
-
-
-class _Run:
-    """The work goes on in one thread, while the caller's draws, saves and watches the clock."""
-
-    def __init__(
-        self,
-        plans: list[Plan],
-        file: ProgressFile | None,
-        display: Display,
-        announce: Callable[[Audit], object],
-    ) -> None:
-        self._plans, self._file, self._display, self._announce = plans, file, display, announce
-        self._lock, self._has_ended = threading.Lock(), False
-
-    def until(self, deadline: float) -> list[Audit]:
-        try:
-            with suppress(timing.OutOfTime):
-                timing.by_deadline(deadline, self._work, self._tick)
-        finally:
-            with self._lock:
-                self._has_ended = True
-                results = [plan.result() for plan in self._plans]
-            if self._file:
-                self._file.save(self._lock)
-        return results
-
-    def _tick(self) -> None:
-        self._display.draw()
-        if self._file and self._file.is_due():
-            self._file.save(self._lock)
-
-    def _work(self) -> None:
-        """Attacks go up from the smallest eps and proofs go down, each handing on its finds."""
-        rising = sorted(self._plans, key=lambda plan: plan.ledger.task.threat.eps.max())
-        # A compilation keeps only one core busy.
-        with timing.meanwhile(step.method.warm_up for step in rising[0].steps):
-            for place in range(max(len(plan.steps) for plan in rising)):
-                plans = [plan for plan in rising if place < len(plan.steps)]
-                plans = plans[::-1] if plans[0].steps[place].proves else plans
-                for index, plan in enumerate(plans):
-                    self._step(plan, place, [earlier.ledger for earlier in plans[:index]])
-
-    def _step(self, plan: Plan, place: int, earlier: list[Ledger]) -> None:
-        step, ledger = plan.steps[place], plan.ledger
-        name = step.method.name
-        if len(self._plans) > 1:
-            name += f" at {ledger.task.threat.eps.max():.4g}"
-        self._display.begin(name, ledger)
-        for other in earlier:
-            examples = other.x_adv, other.stage, other.without_gradients
-            self._take(
-                ledger, [ledger.proofs_from(other) if step.proves else ledger.rejudged(*examples)]
-            )
-        self._take(ledger, step.method.work(ledger.undecided, step.budget))
-        step.is_finished = True
-        if place == 0 and len(plan.steps) > 1 and not self._has_ended:
-            self._announce(replace(copy.deepcopy(plan.result()), cut_short=()))
-
-    def _take(self, ledger: Ledger, findings: Iterable[Finding]) -> None:
-        for found in findings:
-            with self._lock:
-                if self._has_ended:
-                    raise timing.OutOfTime
-                ledger.record(found)
-            self._display.advance(found.done)

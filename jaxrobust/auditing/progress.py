@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +28,15 @@ class ProgressFile:
     def __init__(
         self, path: Path, plans: list[Plan], settings: dict[str, Any], *, resume: bool
     ) -> None:
-        """Load the plans' progress if asked to, and save it. `settings` are effort and bfloat16."""
+        """Load the plans' progress if asked to. `settings` are effort and bfloat16."""
         self._path, self._first = path, plans[0].ledger
         self._plans = {f"{index}/" if index else "": plan for index, plan in enumerate(plans)}
         tasks = [plan.ledger.task for plan in plans]
+        threats = (f"{type(task.threat).__name__} {fingerprint(task.threat)}" for task in tasks)
         self._subject = {
             "weights": fingerprint(tasks[0].model.params),
             "data": fingerprint((tasks[0].x, tasks[0].y)),
-            "threat": ", ".join(
-                f"{type(t.threat).__name__} {fingerprint(t.threat)}" for t in tasks
-            ),
+            "threat": ", ".join(threats),
             "seed": int(tasks[0].seed),
         }
         computation = " ".join(str(task.computation) for task in tasks)
@@ -49,31 +48,23 @@ class ProgressFile:
         if resume and path.exists():
             self._load()
         devices.check_same(checkpoint=[(plan.memory(), plan.ledger.undecided) for plan in plans])
-        self.save(nullcontext())
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._saved_at + _SAVE_EVERY_SECONDS
 
     def save(self, lock: AbstractContextManager[Any]) -> None:
         """`lock` keeps the plans from changing while they are copied."""
-        arrays, ledgers = dict(self._fixed), [plan.ledger for plan in self._plans.values()]
+        arrays, names = dict(self._fixed), dict[str, list[str]]()
         with lock:
-            stages, stage = np.unique(
-                [own.stage.astype(str) for own in ledgers], return_inverse=True
-            )
-            verdicts, verdict = np.unique(
-                [own.verdicts.astype(str) for own in ledgers], return_inverse=True
-            )
-            for index, (prefix, plan) in enumerate(self._plans.items()):
-                own = {name: getattr(plan.ledger, name) for name in _EVIDENCE} | plan.memory()
-                own |= {"stage": stage[index], "verdict": verdict[index]}
+            for prefix, plan in self._plans.items():
+                ledger = plan.ledger
+                own = {name: getattr(ledger, name) for name in _EVIDENCE} | plan.memory()
+                for name, words in ("stage", ledger.stage), ("verdict", ledger.verdicts):
+                    distinct, own[name] = np.unique(words.astype(str), return_inverse=True)
+                    names[f"{prefix}{name}s"] = distinct.tolist()
                 arrays |= {prefix + name: array for name, array in own.items()}
             arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
-        metadata = {
-            "version": FORMAT_VERSION,
-            "stages": stages.tolist(),
-            "verdicts": verdicts.tolist(),
-        }
+        metadata = {"version": FORMAT_VERSION, **names}
         header = {_METADATA_KEY: json.dumps(metadata | self._subject | self._code)}
         write_atomically(self._path, safetensors.numpy.save(arrays, header), overwrite=True)
         self._saved_at = time.monotonic()
@@ -91,22 +82,17 @@ class ProgressFile:
             same["software"] and not same["computation"]
         ):
             raise InputError(f"cannot resume {self._path}: it is of a different model or threat")
-        efforts = list[str](EFFORTS)
-        if same["software"] and efforts.index(self._code["effort"]) < efforts.index(
-            metadata["effort"]
-        ):
-            raise InputError(f"cannot resume {self._path}: repeat its effort, {metadata['effort']}")
+        if same["software"]:
+            begun_with, rank = metadata["effort"], list[str](EFFORTS).index
+            if rank(self._code["effort"]) < rank(begun_with):
+                raise InputError(f"cannot resume {self._path}: repeat its effort, {begun_with}")
         for prefix, plan in self._plans.items():
-            own = {
-                name.removeprefix(prefix): a
-                for name, a in arrays.items()
-                if name.startswith(prefix)
-            }
-            own["stage"] = np.array(metadata["stages"], object)[own["stage"]]
+            own = {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
+            own["stage"] = np.array(metadata[f"{prefix}stages"], object)[own["stage"]]
             if not same["software"]:
                 _keep_examples(plan.ledger, own)
                 continue
-            own["verdicts"] = np.array(metadata["verdicts"], object)[own["verdict"]]
+            own["verdicts"] = np.array(metadata[f"{prefix}verdicts"], object)[own["verdict"]]
             own["undecided"] = own["verdicts"] == UNDECIDED
             for name in *_EVIDENCE, "stage", "verdicts", "undecided":
                 getattr(plan.ledger, name)[...] = own[name]
