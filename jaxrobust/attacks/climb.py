@@ -74,10 +74,8 @@ def climb(problem: Problem, start: Array, rival: Array, style: Style, steps: Arr
     eps, (noise, patch) = threat.radius(x), _draws(problem)
 
     def objective(logits: Array) -> Array:
-        aimed = jnp.where(
-            rival == ALL_RIVALS, logits.mean(axis=1), losses.split_logits(logits, rival)[0]
-        )
-        aimed -= losses.split_logits(logits, y)[0]
+        own, theirs = (losses.split_logits(logits, classes)[0] for classes in (y, rival))
+        aimed = jnp.where(rival == ALL_RIVALS, logits.mean(axis=1), theirs) - own
         return jnp.where(rival == ANY_RIVAL, losses.log_odds(logits, y), aimed)
 
     def score(point: Array) -> tuple[Array, Array]:

@@ -66,6 +66,5 @@ def _contains(outer: Threat, inner: Threat, shape: tuple[int, ...]) -> bool:
         return False
     like = np.broadcast_to(np.float32(0), shape)
     is_wider = np.all(np.asarray(outer.eps_for(like)) >= np.asarray(inner.eps_for(like)))
-    return bool(
-        is_wider and np.all(outer.lower <= inner.lower) and np.all(outer.upper >= inner.upper)
-    )
+    box_is_wider = np.all(outer.lower <= inner.lower) and np.all(outer.upper >= inner.upper)
+    return bool(is_wider and box_is_wider)

@@ -18,7 +18,7 @@ from jaxrobust.runtime import Batch, devices
 
 # Bounds that prove none of this many of the safest examples are hopeless.
 _PILOT = 8
-# On published networks no proved example had a forecast above 4, and no unprovable one below 250.
+# On published networks proved examples have forecasts under 4, and unprovable networks over 250.
 _HOPELESS_LOOSENESS, _FORECAST = 40.0, 4
 _REMEDY = "Interval-bound training gives a model that can be certified."
 
@@ -54,10 +54,11 @@ class Proving(Method):
             self.notes = (f"Bounds would be far too loose, so they were not run. {_REMEDY}",)
             return
         prover = Prover(self._ledger.task, effort, batch_size=self._batch_size)
+        done = self._tried[ranked].mean()
         for group in ranked[:_PILOT], ranked[_PILOT:]:
             for rows, margin in prover.margins(group[~self._tried[group]], False):
                 remember = partial(self._tried.put, rows, True)
-                done = (self._tried.sum() + len(rows)) / len(ranked)
+                done += len(rows) / len(ranked)
                 yield Finding(rows, self.name, margin=margin, remember=remember, done=done)
             if len(ranked) > _PILOT and not self._has_proofs():
                 self.notes = (
