@@ -8,13 +8,13 @@ from jaxrobust.attacks.base import feasible
 from jaxrobust.core.rows import round_up
 from jaxrobust.models import Model, achieved
 from jaxrobust.runtime import Batch, Task, devices, map_batches
-from jaxrobust.runtime.batching import LARGE_MODEL, multiplications
+from jaxrobust.runtime.batching import multiplications
 from jaxrobust.runtime.tasks import all_logits
 
 # A round of the search is for few of the examples, and should still keep two batches under way.
 _BATCHES_IN_TASK, _SMALL_BATCH = 32, 8
-# On a large model, padding a batch costs more than a small one loses.
-_LARGE_MODELS_BATCH = 2
+# A batch of this many multiplications keeps a core busy, and a larger one only adds padding.
+_ENOUGH_WORK = 250_000_000
 
 
 class Judge:
@@ -24,8 +24,8 @@ class Judge:
         self._task, size = task, task.batch_size(batch_size)
         if batch_size is None and jax.default_backend() == "cpu":
             share = max(1 << (len(task.x) // _BATCHES_IN_TASK).bit_length(), _SMALL_BATCH)
-            is_large = multiplications(task.model, task.x) > LARGE_MODEL
-            size = min(size, _LARGE_MODELS_BATCH if is_large else share)
+            enough = max(_ENOUGH_WORK // multiplications(task.model, task.x), 2)
+            size = min(size, share, 1 << (enough.bit_length() - 1))
         self.size = round_up(size, devices.local_count())
 
     def logits(self, x: np.ndarray) -> np.ndarray:

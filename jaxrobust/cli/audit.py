@@ -25,8 +25,8 @@ from jaxrobust.threats import Threat
 _FILES, _PROGRESS = ("audit.json", "examples.npz", "report.html"), "progress.safetensors"
 _DO_NOT_AFFECT_RESULTS = {"model", "out", "json", "overwrite", "resume", "no_report"}
 _DO_NOT_AFFECT_RESULTS |= {"coordinator", "processes", "process"}
-# The audit leaves this share of --seconds, but no more than this many, to the reports.
-_REPORT_SHARE, _MOST_REPORT_SECONDS = 0.1, 30
+# Of --seconds, or of this many if that is less: the shares kept for reports, and for drawing them.
+_LONG_SECONDS, _REPORT_SHARE, _DRAWING_SHARE = 200, 0.15, 0.05
 GATE_FAILED = 3
 
 
@@ -46,10 +46,10 @@ def run(command: options.Audit, started: float) -> int:
     model = inputs.read_model(command)
     data, index = inputs.read_examples(command, model)
 
-    def seconds_left(reserved: float = 0) -> float | None:
+    def seconds_left(reserved: float) -> float | None:
         if command.seconds is None:
             return None
-        kept = min(reserved * command.seconds, _MOST_REPORT_SECONDS)
+        kept = reserved * min(command.seconds, _LONG_SECONDS)
         return max(started + command.seconds - kept - time.monotonic(), 0)
 
     how = common.named(command, "seed", "effort", "overwrite", "bfloat16", "batch_size")
@@ -78,9 +78,8 @@ def run(command: options.Audit, started: float) -> int:
             page_file.unlink(missing_ok=True)
         if not command.no_report:
             extras = common.named(data, "class_names", "file_names")
-            report = audit_report(
-                model, data.x, result, settings=settings, seconds=seconds_left(), **extras
-            )
+            extras["seconds"] = seconds_left(_DRAWING_SHARE)
+            report = audit_report(model, data.x, result, settings=settings, **extras)
             report.save(page_file, overwrite=True)
             shown = str(report)
         print(json.dumps(summary) if command.json else f"{shown}\n\nWrote {own}\n", flush=True)

@@ -12,7 +12,7 @@ from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 from jaxrobust.runtime import run_attack
-from jaxrobust.runtime.batching import LARGE_MODEL, multiplications
+from jaxrobust.runtime.batching import multiplications
 
 RISK, ALPHA = 0.05, 1e-3
 _MOST_SAMPLES = 1000
@@ -21,7 +21,8 @@ _CURVE_FEATURES, _TRANSFORM_FEATURES = 200_000, 80_000
 # A sample also costs no more than this many multiplications for each pass through the model.
 _CURVE_WORK, _TRANSFORM_WORK = 8e9, 1e9
 _FEWEST_EXAMPLES = 4
-_CURVE_STEPS, _LARGE_MODELS_STEPS = 60, 15
+# Past this many multiplications an example, the curve's attack takes fewer steps.
+_LARGE_MODEL, _CURVE_STEPS, _LARGE_MODELS_STEPS = 5e8, 60, 15
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def accuracy_against_eps(model: Model, x: np.ndarray, audit: Audit) -> Curve | N
     work = multiplications(model, x)
     count = min(np.clip(_CURVE_FEATURES // x[0].size, 8, 256), _CURVE_WORK // work)
     rows = evenly_spaced(len(x), int(max(count, _FEWEST_EXAMPLES)))
-    attack = FMN(_LARGE_MODELS_STEPS if work > LARGE_MODEL else _CURVE_STEPS)
+    attack = FMN(_LARGE_MODELS_STEPS if work > _LARGE_MODEL else _CURVE_STEPS)
     wider = audit.threat.take(rows, x.shape).with_eps(2 * audit.threat.eps)
     try:
         result = run_attack(model, x[rows], audit.y[rows], wider, attack, seed=audit.seed)

@@ -22,9 +22,6 @@ _BATCHES_IN_FLIGHT = 2
 # How many values a batch's widest layer may hold: within a CPU's cache, or a device's memory.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**26
 
-LARGE_MODEL = 5e8
-"""In `multiplications`. Past this, even a few wasted examples or steps take seconds on a CPU."""
-
 
 def progress_bar(total: int, label: str, show: bool | None, unit: str = "example") -> tqdm:
     """With `show` None the bar appears only on a terminal. Only the first process has one."""
