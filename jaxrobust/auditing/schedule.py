@@ -42,6 +42,8 @@ MOVES = (
     Move(Style(patch=2), from_best=True),
     Move(Style(blur=3, momentum=0.5)),
     Move(Style(noise=1, widening=1.5, momentum=0.5)),
+    # Not for a box. In other threats a few features can move much further than all can at once.
+    Move(Style(blur=8, momentum=0.5)),
 )
 _FROM_INPUT, _FROM_NOISE, _LOOK_NEAR, _LOOK_FAR, *_VARIED = range(len(MOVES))
 
@@ -101,7 +103,7 @@ class Schedule:
             Knowledge(len(can_move), classes, len(MOVES)),
             Position(len(can_move)),
         )
-        self.may_check = self.may_query = True
+        self.may_check = self.may_query = self.is_box = True
         self.patience, self._can_move, self._seed, self._cost = 0, can_move, seed, cost
 
     @property
@@ -200,12 +202,13 @@ class Schedule:
 
     def _varied_moves(self) -> np.ndarray:
         """A move for each example, likelier the more that it has gained on this model."""
-        gains, tries = (a[:, _VARIED].sum(axis=0) for a in (self.known.gains, self.known.tries))
+        varied = _VARIED[:-1] if self.is_box else _VARIED
+        gains, tries = (a[:, varied].sum(axis=0) for a in (self.known.gains, self.known.tries))
         # Each starts with one trial's worth of the mean, so that none is dropped untried.
         mean = (gains + gains.sum() / max(tries.sum(), 1) + 1e-9) / (tries + 1)
-        chances = _EVEN_SHARE / len(_VARIED) + (1 - _EVEN_SHARE) * mean / mean.sum()
+        chances = _EVEN_SHARE / len(varied) + (1 - _EVEN_SHARE) * mean / mean.sum()
         draws = np.random.default_rng([self._seed, int(self.now.trial_rounds)])
-        return draws.choice(_VARIED, len(self._can_move), p=chances / chances.sum())
+        return draws.choice(varied, len(self._can_move), p=chances / chances.sum())
 
     def _check(self, rows: np.ndarray, index: int) -> Round | None:
         if index == len(CHECKS) or not self.may_check:

@@ -46,6 +46,7 @@ class Search(Method):
         self._task, self._attacked, self._judge = task, attacked, judge
         cost = multiplications(task.model, task.x)
         self._schedule = schedule = Schedule(_can_move(task), task.classes, task.seed, cost)
+        schedule.is_box = task.threat.is_box
         self._has_steps = has_steps(task.model, task.x[np.zeros(2, int)])
         if self._has_steps:
             schedule.may_check = False

@@ -42,7 +42,7 @@ def test_classes_like_the_label_do_not_hide_the_one_that_can_win(alike):
     at_the_closed_form(jrb.Linf, 10 * w, 5.0 * (np.arange(1000) % alike == 0))
 
 
-@pytest.mark.parametrize("threat", [jrb.Linf(0.2), jrb.L2(1), jrb.L1(5)], ids=repr)
+@pytest.mark.parametrize("threat", [jrb.Linf(0.2), jrb.L2(1), jrb.L2(0.35), jrb.L1(5)], ids=repr)
 def test_it_wakes_units_that_are_dead_near_the_input(threat):
     def model(x):
         # The gradient leads to the first ten features, which can never be enough.
