@@ -21,7 +21,7 @@ class Network(NamedTuple):
     """A file of the zoo, or None for MNIST's test set."""
     images: int
     eps: dict[str, float]
-    """In L2 and L1, what breaks about half."""
+    """In L2 and L1, about where pyautoattack breaks half."""
 
 
 NETWORKS = {
