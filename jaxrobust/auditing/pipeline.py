@@ -106,7 +106,7 @@ def audit(  # type: ignore[misc]
         ledgers = _ledgers(model, x, y, threats, seed, batch_size)
         plans = [Plan(ledger, effort, **options) for ledger in ledgers]
         settings = {"effort": effort, "bfloat16": bool(bfloat16)}
-        return plans, path and ProgressFile(path, plans, settings, resume=resume)
+        return plans, ProgressFile(path, plans, settings, resume=resume) if path else None
 
     with (
         claimed_checkpoint(checkpoint, resume=resume, overwrite=overwrite) as path,
