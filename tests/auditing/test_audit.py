@@ -58,6 +58,7 @@ def test_hopeless_bounds_are_never_compiled(monkeypatch):
     assert "far too loose" in str(result)
 
 
+@pytest.mark.slow
 def test_bounds_that_fail_on_the_safest_examples_are_given_up(monkeypatch):
     monkeypatch.setattr(proving, "_HOPELESS_LOOSENESS", np.inf)
     result = jrb.audit(cancelling, X, [1] * 40, jrb.Linf(0.5))
@@ -89,6 +90,7 @@ def test_one_display_shows_the_bracket_and_the_time_left(plain, monkeypatch):
     assert places == sorted(places)
 
 
+@pytest.mark.slow
 def test_thorough_makes_all_of_autoattacks_runs_on_what_is_left(plain, monkeypatch):
     work, made = methods.Runs.work, {}
 
@@ -120,6 +122,7 @@ def test_bad_settings_are_named(options, cause):
         jrb.audit(MODEL, X, Y, **{"threat": THREAT} | options)
 
 
+@pytest.mark.slow
 class TestSeveralEps:
     def test_each_is_as_if_alone_and_no_example_is_decided_twice(self, plain, findings):
         large, middle, small = jrb.audit(

@@ -17,7 +17,7 @@ from jaxrobust.auditing import identity, pipeline, progress, proving
 from jaxrobust.auditing.ledger import Ledger
 from jaxrobust.runtime import timing
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 
 def assert_same(found, expected):

@@ -10,7 +10,7 @@ from toys import NORMS, labels_of, lengths, linear, uniform
 import jaxrobust as jrb
 from jaxrobust.auditing import schedule
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 
 def at_the_closed_form(norm, w, bias=0):

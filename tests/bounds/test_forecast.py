@@ -6,7 +6,7 @@ from toys import labels_of, linear, mlp, uniform
 import jaxrobust as jrb
 from jaxrobust.bounds import forecast
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 
 def looseness(model, x, threat):
