@@ -99,10 +99,6 @@ class Task:
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))
 
-    def logits(self, x: np.ndarray) -> np.ndarray:
-        """Of inputs like the task's."""
-        return all_logits(self.model, x, self.batch_size(None))
-
     def batch(self, rows: np.ndarray) -> Batch:
         target = None if self.target is None else self.target[rows]
         threat = self.threat.take(rows, self.x.shape)
