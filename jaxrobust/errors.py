@@ -18,8 +18,12 @@ class InputError(JaxRobustError, ValueError):
 class UnsupportedOperation(InputError):
     """Bound propagation met an operation that it has no sound rule for."""
 
-    def __init__(self, operation: str) -> None:
-        super().__init__(f"bound propagation does not support the model's operation '{operation}'")
+    def __init__(self, operation: str, layer: str = "") -> None:
+        self.operation = operation
+        super().__init__(
+            f"bound propagation does not support the model's operation '{operation}'"
+            + (f", in {layer}" if layer else "")
+        )
 
 
 class NoGradient(InputError):

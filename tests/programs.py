@@ -7,6 +7,7 @@ by XLA, in float64, and in float32 with every sum taken one term at a time from 
 import sys
 from types import SimpleNamespace
 
+import curves
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -40,6 +41,7 @@ def in_numpy(dtype, dense):
         conv=conv,
         take=lambda x, index: x[:, np.clip(index + x.shape[1] * (index < 0), 0, x.shape[1] - 1)],
         pool=lambda x: np.maximum(x[:, :-1], x[:, 1:]),
+        curves=curves.IN_NUMPY,
     )
 
 
@@ -60,6 +62,7 @@ XLA = SimpleNamespace(
     conv=conv_in_jax,
     take=lambda x, index: x[:, jnp.asarray(index) + 0],
     pool=lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2), (1, 1), "VALID"),
+    curves=curves.IN_JAX,
 )
 EXACT = in_numpy(np.float64, lambda x, weights, bias: x @ np.float64(weights) + bias)
 SEQUENTIAL = in_numpy(np.float32, one_term_at_a_time)
@@ -139,6 +142,47 @@ def activation(rng, width):
     return lambda ops, w, x: chosen(ops.xp, x), (), width
 
 
+def curve(rng, width):
+    name, scale = str(rng.choice(list(curves.IN_JAX))), np.float32(rng.choice([1, 1, 0.01, 6]))
+    return lambda ops, w, x: ops.curves[name](x * scale).astype(x.dtype), (), width
+
+
+def prelu(rng, width):
+    def layer(ops, w, x):
+        return ops.xp.where(x >= 0, x, ops.cast(w[0]) * x)
+
+    return layer, (np.float32(rng.normal(size=width)),), width
+
+
+def two_values(rng, width):
+    def outer(xp, x):
+        return (x[:, :, None] @ x[:, None, :2]).sum(axis=2)
+
+    choices = [
+        lambda xp, x: x * x[:, ::-1],
+        lambda xp, x: x * xp.tanh(x.mean(axis=1, keepdims=True)),
+        lambda xp, x: x / (1 + xp.abs(x[:, :1])),
+        outer,
+    ]
+    chosen = choices[rng.integers(len(choices))]
+    return lambda ops, w, x: chosen(ops.xp, x), (), width
+
+
+def normalisation(rng, width):
+    """LayerNorm, or GroupNorm with two groups, with either formula for the variance."""
+    groups, is_fast = 1 + (width % 2 == 0 and rng.random() < 0.5), rng.random() < 0.5
+
+    def layer(ops, w, x):
+        parts = x.reshape(len(x), groups, -1)
+        mean = parts.mean(axis=2, keepdims=True)
+        variance = ((parts - mean) ** 2).mean(axis=2, keepdims=True)
+        if is_fast:
+            variance = ops.xp.maximum((parts * parts).mean(axis=2, keepdims=True) - mean * mean, 0)
+        return ((parts - mean) / ops.xp.sqrt(variance + np.float32(1e-3))).reshape(x.shape)
+
+    return layer, (), width
+
+
 def pooling(rng, width):
     return lambda ops, w, x: ops.xp.concatenate([ops.pool(x), x.mean(1)[:, None]], 1), (), width
 
@@ -164,13 +208,15 @@ def there_and_back(rng, width):
 
 
 LAYERS = dequantised, conv, batch_norm, indexing, pooling, *[dense, there_and_back] * 2
+ACTIVATIONS = *[activation] * 4, curve, curve, prelu, two_values, normalisation
 
 
 def random_program(rng, width):
     """`run(ops, weights, x)` and the weights."""
     makers = [dense] if width > 100 else []
     for _ in range(rng.integers(1, 4)):
-        makers += [LAYERS[rng.integers(len(LAYERS))], *[activation] * (rng.random() < 0.6)]
+        makers.append(LAYERS[rng.integers(len(LAYERS))])
+        makers += [ACTIVATIONS[rng.integers(len(ACTIVATIONS))]] * (rng.random() < 0.7)
     layers, weights = [], []
     for make in [*makers, lambda rng, width: dense(rng, width, int(rng.integers(2, 5)))]:
         layer, own, width = make(rng, width)
@@ -186,7 +232,7 @@ def random_program(rng, width):
 
 
 def random_threat(rng, x):
-    eps = 10.0 ** rng.uniform(-5, 0, (len(x), 1)) * (rng.random((len(x), 1)) < 0.8)
+    eps = 10.0 ** (-5 * rng.random((len(x), 1)) ** 2) * (rng.random((len(x), 1)) < 0.85)
     if rng.random() < 0.3:
         eps = eps * rng.choice([0, 0.1, 1], (1, x.shape[1]))
     boxes = [(0, 1), None, (x - np.float32(rng.random(x.shape) * 0.1), 1)]
@@ -234,6 +280,7 @@ def check(seed):
         y, method = np.asarray(fn(x)).argmax(axis=1), rng.choice(["ibp", "crown", "alpha-crown"])
         options = {"steps": 8, "stop_early": bool(rng.random() < 0.3)}
         margin = jrb.certify.bounds(model, x, y, threat, str(method), **options).margin
+        margin = np.maximum(margin, jrb.certify.verify(model, x, y, threat, seconds=0.3).margin)
         least = np.full(len(x), np.inf)
         for point in hard_points(rng, fn, x, y, threat):
             alone = np.concatenate([fn(row[None]) for row in point])

@@ -19,14 +19,14 @@ EffortName = Literal["quick", "standard", "thorough"]
 
 class Budgets(NamedTuple):
     patience: int
-    neurons: int
+    branching: int
     with_autoattack: bool = False
 
 
 EFFORTS: dict[EffortName, Budgets] = {
-    "quick": Budgets(patience=5, neurons=128),
-    "standard": Budgets(patience=36, neurons=1024),
-    "thorough": Budgets(patience=180, neurons=1024, with_autoattack=True),
+    "quick": Budgets(patience=5, branching=3),
+    "standard": Budgets(patience=36, branching=30),
+    "thorough": Budgets(patience=180, branching=600, with_autoattack=True),
 }
 
 
@@ -56,7 +56,7 @@ class Plan:
         self.steps, self._notes = [Step(self._search, budgets.patience)], []
         if prove:
             bounds = Proving(ledger, self._search.safety, batch_size)
-            self.steps.append(Step(bounds, budgets.neurons, proves=True))
+            self.steps.append(Step(bounds, budgets.branching, proves=True))
         else:
             self._notes.append("No proof was asked for.")
         for stage in _published_stages(task) if budgets.with_autoattack else ():

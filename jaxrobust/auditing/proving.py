@@ -1,5 +1,6 @@
 """Bounds within an audit, which gives them up as early as it can where they are hopeless."""
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,7 +12,7 @@ from jaxrobust.auditing.methods import Finding, Method
 from jaxrobust.auditing.result import CERTIFIED
 from jaxrobust.bounds import forecast
 from jaxrobust.bounds.margins import Effort
-from jaxrobust.certify.prover import Prover, single_head
+from jaxrobust.certify.prover import Outcome, Prover, single_head
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.models import Model
 from jaxrobust.runtime import Batch, devices
@@ -20,11 +21,12 @@ from jaxrobust.runtime import Batch, devices
 _PILOT = 8
 # On published networks proved examples have forecasts under 4, and unprovable networks over 250.
 _HOPELESS_LOOSENESS, _FORECAST = 40.0, 4
+_BRANCHING = "branching"
 _REMEDY = "Interval-bound training gives a model that can be certified."
 
 
 class Proving(Method):
-    """The budget is the most neurons of a layer whose intervals CROWN tightens."""
+    """The budget is what branching may do for one example, in billions of multiplications."""
 
     name = "bounds"
 
@@ -34,10 +36,14 @@ class Proving(Method):
         self._ledger, self._safety, self._batch_size = ledger, safety, batch_size
         self._tried = np.zeros(len(ledger.task.x), bool)
         self.memory = {"tried": self._tried}
+        self._reading, self._prover = threading.Lock(), list[Prover]()
 
     def warm_up(self) -> None:
-        task = self._ledger.task
-        _forecast_batch(task.model, task.batch(np.zeros(devices.local_count(), int)))
+        task, logits = self._ledger.task, np.sort(self._ledger.logits, axis=1)
+        leads = np.where(self._ledger.undecided, logits[:, -1] - logits[:, -2], -np.inf)
+        batch = task.batch(np.full(devices.local_count(), leads.argmax()))
+        if _forecast_batch(task.model, batch)[0] <= _HOPELESS_LOOSENESS:
+            self._read().warm_up()
 
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
         # With those already tried, so that a resumed audit has the same pilot.
@@ -45,27 +51,35 @@ class Proving(Method):
         ranked = survivors[np.argsort(-self._safety(survivors), kind="stable")]
         try:
             if (rows & ~self._tried).any():
-                yield from self._safest_first(ranked, Effort(neurons=budget))
+                yield from self._safest_first(ranked, Effort.complete(budget * 1e9))
         except UnsupportedOperation as error:
             self.notes = (f"Nothing is certified: {error}.",)
+
+    def _read(self) -> Prover:
+        with self._reading:
+            self._prover = self._prover or [Prover(self._ledger.task, self._batch_size)]
+        return self._prover[0]
 
     def _safest_first(self, ranked: np.ndarray, effort: Effort) -> Iterator[Finding]:
         if not self._tried.any() and not self._has_proofs() and self._looks_hopeless(ranked):
             self.notes = (f"Bounds would be far too loose, so they were not run. {_REMEDY}",)
             return
-        prover = Prover(self._ledger.task, effort, batch_size=self._batch_size)
         done = self._tried[ranked].mean()
         for group in ranked[:_PILOT], ranked[_PILOT:]:
-            for rows, margin in prover.margins(group[~self._tried[group]], False):
-                remember = partial(self._tried.put, rows, True)
-                done += len(rows) / len(ranked)
-                yield Finding(rows, self.name, margin=margin, remember=remember, done=done)
+            for row, found in self._read().outcomes(group[~self._tried[group]], effort, False):
+                done += 1 / len(ranked)
+                yield self._finding(np.array([row]), found, done)
             if len(ranked) > _PILOT and not self._has_proofs():
                 self.notes = (
                     f"Bounds proved none of the {_PILOT} safest examples, so the rest were not "
                     f"tried. {_REMEDY}",
                 )
                 return
+
+    def _finding(self, rows: np.ndarray, found: Outcome, done: float) -> Finding:
+        stage = _BRANCHING if found.branches else self.name
+        evidence = np.array([found.broken]), found.x_adv[None], False, np.array([found.margin])
+        return Finding(rows, stage, *evidence, partial(self._tried.put, rows, True), done)
 
     def _has_proofs(self) -> bool:
         return CERTIFIED in self._ledger.verdicts

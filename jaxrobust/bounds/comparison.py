@@ -30,8 +30,6 @@ class Observations(NamedTuple):
     points: Any
     seen: Any
     """The label's lead over each class, by the model."""
-    read: Any
-    """The same by the graph."""
     size: Any
     """The largest magnitude among the logits."""
     wrong: Any
@@ -48,7 +46,6 @@ def head_for(model: Model, rows: int, x: Any) -> heads.Head:
 
 
 def observe(model: Model, x: Array, y: Array, threat: Threat, keys: Array) -> Observations:
-    layers = graph.read_layers(head_for(model, 1, x), model.params, x[:1])
     head = head_for(model, len(x), x)
 
     def margin(point: Array) -> tuple[Array, heads.Cut]:
@@ -60,12 +57,11 @@ def observe(model: Model, x: Array, y: Array, threat: Threat, keys: Array) -> Ob
 
     def visit(point: Array, at_random: Array) -> tuple[Array, Observations]:
         gradient, cut = jax.grad(margin, has_aux=True)(point)
-        read = jax.vmap(lambda one: graph.evaluate(layers, one[None])[0])(point)
         size, wrong = jnp.abs(cut.plain).max(axis=1), achieved(cut.logits, y)
         following = threat.extreme(jnp.where(at_random, noise, finite(gradient)), x)
         beyond = jnp.abs(point - x) - threat.limits(x) > _SLACK * (abs(x) + abs(point))
         escapes = flat_rows(beyond & (threat.limits(x) < LARGEST))
-        seen = leads(cut.plain), leads(read), size, wrong, escapes.any(axis=1)
+        seen = leads(cut.plain), size, wrong, escapes.any(axis=1)
         return following, Observations(point, *seen)
 
     noise = jax.vmap(lambda key: jax.random.normal(key, x.shape[1:], jnp.float32))(keys)
@@ -91,15 +87,10 @@ def check_same_arithmetic(model: Model, x: Any, batch_size: int) -> None:
 @jax.jit
 def _compare_rows(model: Model, x: Array) -> tuple[Array, Array]:
     """Whether rows mix, and whether the graph for a batch treats one unlike the graph for one."""
-    whole = graph.read_layers(head_for(model, len(x), x), model.params, x)
-    single = graph.read_layers(head_for(model, 1, x), model.params, x[:1])
-
-    def blend(a: Array, b: Array) -> Array:
-        """In place of a maximum, which would hide what lies behind it at most points."""
-        return 0.7 * a + 0.4 * b
-
-    together = graph.evaluate(whole, x, blend)
-    alone = jax.vmap(lambda row: graph.evaluate(single, row[None], blend)[0])(x)
+    whole = graph.read_layers(head_for(model, len(x), x), model.params, x, rounding=False)
+    single = graph.read_layers(head_for(model, 1, x), model.params, x[:1], rounding=False)
+    together = graph.blended(whole, x)
+    alone = jax.vmap(lambda row: graph.blended(single, row[None])[0])(x)
     apart = jnp.abs(together - alone).max() > _UNLIKE * jnp.abs(alone).max()
     return graph.mixes_rows(whole), apart
 

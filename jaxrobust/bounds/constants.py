@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrobust.bounds import products
-from jaxrobust.bounds.rounding import DUST, FLOOR, UNIT, gamma
+from jaxrobust.bounds.rounding import APPROXIMATION, DUST, FLOOR, UNIT, approximation_error, gamma
 from jaxrobust.compiler import tracing
 from jaxrobust.compiler.tracing import Node, apply_to_data
 from jaxrobust.core.rows import is_traced
@@ -51,7 +51,6 @@ _APPROXIMATED: dict[str, Callable[..., Array]] = {
 _KINDS = jnp.floating, jnp.integer, jnp.bool_
 # A denormal may count as zero, and these jump there.
 _JUMP_AT_ZERO = {"sign", "floor", "ceil", "lt", "le", "gt", "ge", "eq", "ne"}
-_APPROXIMATION = 2.0**-16
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
 _EXTREMES = {"reduce_max", "reduce_min"}
 # These do no arithmetic, or none that rounds if their operands are integers.
@@ -82,10 +81,6 @@ class Constant(NamedTuple):
             return None
         reach = jnp.maximum(self.ends[1] - self.real, self.real - self.ends[0])
         return reach + 2 * UNIT * jnp.abs(self.real) + FLOOR
-
-    def hidden(self) -> "Constant":
-        """From XLA, which would merge it with the next step's, and might underflow in doing so."""
-        return self._replace(value=lax.optimization_barrier(jnp.asarray(self.value)))
 
     def negated(self) -> "Constant":
         return Constant(-self.real, self.ends and (-self.ends[1], -self.ends[0]))
@@ -190,11 +185,11 @@ def _ends(node: Node, operands: list[Constant]) -> tuple[Array, Array]:
         return _product_ends(node, operands)
     if name in ("sin", "cos"):
         centre = getattr(jnp, name)(operands[0].real)
-        reach = boxes[0][1] - boxes[0][0] + _APPROXIMATION * (1 + _magnitude(boxes[0]))
+        reach = boxes[0][1] - boxes[0][0] + APPROXIMATION * (1 + _magnitude(boxes[0]))
         return _widened(node, (centre - reach, centre + reach), jnp.abs(centre), 1)
     if name in _APPROXIMATED:
         ends = _extremes(_APPROXIMATED[name], operands)
-        error = _APPROXIMATION * (_magnitude(ends) + (name not in ("exp", "exp2", "pow")) / 16)
+        error = approximation_error(name, _magnitude(ends))
         return _widened(node, (ends[0] - error, ends[1] + error), _magnitude(ends), 4)
     if name == "integer_pow":
         ends = _extremes(partial(lax.integer_pow, y=node.params["y"]), operands)

@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from jaxrobust.bounds import comparison
 from jaxrobust.bounds.graph import read_layers
-from jaxrobust.bounds.layers import Affine, Layer
+from jaxrobust.bounds.intervals import curve_points
+from jaxrobust.bounds.layers import Affine, Curve, Layer, Maximum
 from jaxrobust.models import Model
 from jaxrobust.threats import Threat
 
@@ -68,24 +69,53 @@ def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Sp
         if isinstance(layer, Affine):
             points = jax.vmap(layer.apply)(*(i.points for i in inputs))
             known[layer] = _Spread(points, layer.absolute(*(i.radius for i in inputs)))
-        else:
+        elif isinstance(layer, Maximum):
             known[layer] = _maximum(inputs, draws(place, layer.shape))
+        elif isinstance(layer, Curve):
+            known[layer] = _curve(layer, inputs[0], draws(place, layer.shape))
+        else:
+            known[layer] = _product(*inputs, draws=draws(place, layer.shape))
     return known[layers[-1]]
 
 
 def _maximum(inputs: list[_Spread], draws: Array) -> _Spread:
     """max(a, b) is b + relu(a - b), and the inputs are a - b, a and b; or only a."""
     gap, (lower, upper) = inputs[0], inputs[0].ends()
-    row, above = lax.broadcasted_iota(jnp.int32, gap.points.shape, 0), jax.nn.relu(upper)
+    above = jax.nn.relu(upper)
     slope = jnp.where(above > 0, above / (above + jax.nn.relu(-lower)), 0)
     # Or XLA finds the ends again for every draw.
     slope, lower, above = lax.optimization_barrier((slope, lower, above))
     points = slope * (gap.points + jnp.maximum(-lower, 0) / 2 * (1 + draws))
-    points = jnp.where(row == _CLEAN, jax.nn.relu(gap.points), points)
-    ends = jax.nn.relu(lower), above
+    clean, ends = jax.nn.relu(gap.points[_CLEAN]), (jax.nn.relu(lower), above)
     if len(inputs) > 1:
-        points += inputs[2].points
+        points, clean = points + inputs[2].points, clean + inputs[2].points[_CLEAN]
         a, b = ([i.points[_MIDDLE] + sign * i.radius for sign in (-1, 1)] for i in inputs[1:])
         ends = jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1])
-    points = jnp.where(row == _MIDDLE, (ends[0] + ends[1]) / 2, points)
-    return _Spread(points, (ends[1] - ends[0]) / 2)
+    return _spread(points, clean, *ends)
+
+
+def _curve(layer: Curve, source: _Spread, draws: Array) -> _Spread:
+    places, values = curve_points(layer, *lax.optimization_barrier(source.ends()))
+    width = places[-1] - places[0]
+    slope = jnp.where(width > 0, (values[-1] - values[0]) / width, 0)
+    rest = values - slope * places
+    slope, least, most = lax.optimization_barrier((slope, rest.min(axis=0), rest.max(axis=0)))
+    points = slope * source.points + (most + least + (most - least) * draws) / 2
+    clean = layer.formula(source.points[_CLEAN])
+    return _spread(points, clean, values.min(axis=0), values.max(axis=0))
+
+
+def _product(*factors: _Spread, draws: Array) -> _Spread:
+    (a, b), (ends_a, ends_b) = factors, lax.optimization_barrier([f.ends() for f in factors])
+    middle_a, middle_b = sum(ends_a) / 2, sum(ends_b) / 2
+    error = (ends_a[1] - middle_a) * (ends_b[1] - middle_b)
+    points = middle_a * b.points + middle_b * (a.points - middle_a) + error * draws
+    corners = jnp.stack([first * second for first in ends_a for second in ends_b])
+    clean = a.points[_CLEAN] * b.points[_CLEAN]
+    return _spread(points, clean, corners.min(axis=0), corners.max(axis=0))
+
+
+def _spread(points: Array, clean: Array, lower: Array, upper: Array) -> _Spread:
+    row = lax.broadcasted_iota(jnp.int32, points.shape, 0)
+    points = jnp.where(row == _CLEAN, clean, jnp.where(row == _MIDDLE, (lower + upper) / 2, points))
+    return _Spread(points, (upper - lower) / 2)

@@ -1,16 +1,17 @@
 """Read a model as a graph of layers. An operation or an effect without a rule is refused."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.bounds import constants, layers
+from jaxrobust.bounds import constants, formulas, layers
 from jaxrobust.bounds.constants import Constant
-from jaxrobust.bounds.layers import Affine, Layer, Maximum
-from jaxrobust.bounds.rules import translate
+from jaxrobust.bounds.curves import Curves
+from jaxrobust.bounds.formulas import Formula
+from jaxrobust.bounds.layers import Affine, Curve, Layer
+from jaxrobust.bounds.rules import as_kink, translate
 from jaxrobust.compiler import Node, tracing
 from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.models.heads import Head
@@ -18,7 +19,7 @@ from jaxrobust.models.heads import Head
 _HARMLESS_EFFECTS = {"DebugEffect", "OrderedDebugEffect"}
 
 
-def read_layers(head: Head, params: Any, x: Array, *, rounding: bool = True) -> list[Layer]:
+def read_layers(head: Head, params: Any, x: Any, *, rounding: bool = True) -> list[Layer]:
     """The layers from `x`, which comes first, to the logits that `head` offers to bounds.
 
     Without `rounding` whatever is computed from the weights alone is taken as exact.
@@ -32,34 +33,56 @@ def read_layers(head: Head, params: Any, x: Array, *, rounding: bool = True) -> 
         return head.logits_at(depth, head.program.run((params, x), head.node_at(depth)))
 
     output, source = tracing.trace(logits, x).outputs, Layer(x.shape)
-    values: dict[Node, Any] = {}
-    for node in tracing.in_order(output):
+    order, values = tracing.in_order(output), dict[Node, Any]()
+    curves = Curves(order, values)
+    for node in order:
         operands = [values[operand] for operand in node.inputs]
-        if node.operation == "input":
-            values[node] = source
-        elif node.operation in tracing.IDENTITIES:
-            values[node] = operands[node.index]
-        elif any(isinstance(operand, Layer) for operand in operands):
-            values[node] = translate(node, operands, rounding)
-        elif rounding:
-            values[node] = constants.computed(node, operands)
-        else:
-            values[node] = Constant(node.apply(*(operand.value for operand in operands)))
+        try:
+            if node.operation == "input":
+                values[node] = source
+            elif node.moving and (formula := curves.formula_for(node)):
+                values[node] = _curve(formula, values[formula.source], rounding)
+            elif node.operation in tracing.IDENTITIES:
+                values[node] = operands[node.index]
+            elif not all(isinstance(operand, Constant) for operand in operands):
+                values[node] = _layer(node, operands, rounding)
+            elif rounding:
+                values[node] = constants.computed(node, operands)
+            else:
+                values[node] = Constant(node.apply(*(operand.value for operand in operands)))
+        except UnsupportedOperation as error:
+            raise UnsupportedOperation(error.operation, tracing.written_as(node)) from None
     last = values[output]
     if isinstance(last, Constant):
         last = layers.combination(output.type.shape, _second, _second, [source, last])
     return tracing.in_order(last)
 
 
-def evaluate(graph: list[Layer], x: Array, maximum: Callable[..., Array] = jnp.maximum) -> Array:
-    """The logits that the layers give."""
+def _curve(formula: Formula, source: Layer, rounding: bool) -> Layer:
+    return as_kink(formula, source, rounding) or Curve(source.shape, (source,), formula=formula)
+
+
+def _layer(node: Node, operands: list[Any], rounding: bool) -> Layer | None:
+    """None for a condition on the input, which only a curve can use."""
+    if node.operation in formulas.TESTS and node.type.dtype == bool:
+        return None
+    if any(operand is None for operand in operands):
+        raise UnsupportedOperation("a condition that depends on the input")
+    return translate(node, operands, rounding)
+
+
+def blended(graph: list[Layer], x: Array) -> Array:
+    """The logits, with a blend in place of each activation, which could hide its input."""
     values = {graph[0]: x}
     for layer in graph[1:]:
         inputs = [values[operand] for operand in layer.inputs]
-        if isinstance(layer, Maximum):
-            values[layer] = maximum(*(inputs[1:] or (inputs[0], 0)))
-        elif isinstance(layer, Affine):
+        if isinstance(layer, Affine):
             values[layer] = layer.apply(*inputs)
+        else:
+            values[layer] = 0.7 * inputs[-1] + 0.4 * (inputs[-2] if len(inputs) > 1 else 1)
+        if isinstance(layer, Curve):
+            # Its constants may differ from row to row.
+            values[layer] += jnp.tanh(jnp.nan_to_num(layer.formula(jnp.tanh(inputs[0]))))
     return values[graph[-1]]
 
 
@@ -74,7 +97,7 @@ def mixes_rows(graph: list[Layer]) -> Array:
         marks = {source: jnp.broadcast_to(group, source.shape[::-1]).T}
         for layer in graph[1:]:
             inputs = [marks[operand] for operand in layer.inputs]
-            mark = layer.absolute(*inputs) if isinstance(layer, Affine) else inputs[0]
+            mark = layer.absolute(*inputs) if isinstance(layer, Affine) else sum(inputs)
             marks[layer] = jnp.float32(mark != 0)
         return marks[graph[-1]].any(axis=1)
 

@@ -1,30 +1,42 @@
-"""The two kinds of layer that bounds know: affine maps, and maxima of two values."""
+"""The kinds of layer that bounds know: affine maps, maxima, curves and products of two values."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrobust.bounds import matrices
 from jaxrobust.bounds.constants import Constant
+from jaxrobust.bounds.formulas import Formula
+from jaxrobust.bounds.matrices import Chain, Matrices
 from jaxrobust.compiler import Node
 from jaxrobust.compiler.pooling import windows
 from jaxrobust.core.rows import is_traced
 from jaxrobust.errors import UnsupportedOperation
 
+# Layers are read by passing each element's index through them, in float32.
+_MOST_ELEMENTS = 2**24 - 1
+
+Arithmetic = Literal["move", "scale", "add", "reduce", "dot", "convolve"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Layer:
-    """One operation of the graph that bounds read; the model's input, if of neither kind below."""
+    """One operation of the graph that bounds read; the model's input, if of no kind below."""
 
     shape: tuple[int, ...]
     inputs: tuple["Layer", ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,16 +44,11 @@ class Affine(Layer):
     apply: Callable[..., Array]
     absolute: Callable[..., Array]
     """Its linear part with every coefficient made positive."""
+    as_matrices: Callable[[], Matrices]
+    """The same on the host, which needs the weights' values."""
+    arithmetic: Arithmetic = "move"
     terms: int = 0
     """The most terms in one result; 0 if it only moves values."""
-    fan_out: int = 1
-    """The most results that one of its inputs goes into."""
-    only_adds: bool = False
-    """If so its terms may be summed in among those of its inputs, as a bias is."""
-    offset: Any = None
-    """The magnitude of the constant that it adds."""
-    doubt: Callable[..., Array] | None = None
-    """From its inputs' magnitudes: how far constants that are not exact may move it."""
     stretch: Any = None
     """If it only relabels, shifts or rescales values: the most that it lengthens a vector."""
     row_norms: Callable[[], Array] | None = None
@@ -54,6 +61,18 @@ class Maximum(Layer):
 
     pooling: tuple[Layer, Callable[[Array], Array]] | None = None
     """If this ends a max-pool: its input and the whole pool, a quicker way for intervals."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Curve(Layer):
+    """A function of one number, such as GELU, applied to each element of its input."""
+
+    formula: Formula
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Product(Layer):
+    """Its two inputs, both of its own shape, multiplied element by element."""
 
 
 Operand = Layer | Constant
@@ -78,58 +97,105 @@ def combination(
     operands: list[Operand],
     **fields: Any,
 ) -> Affine:
-    """A sum or a selection of `operands`. `unsigned` is `fn` with any minus made a plus."""
+    """A sum or a selection, in which a result has at most one element of each operand.
+
+    `unsigned` is `fn` with any minus made a plus.
+    """
     inputs = tuple(operand for operand in operands if isinstance(operand, Layer))
     constants = [operand for operand in operands if isinstance(operand, Constant)]
 
-    def of_constants(value_of: Callable[[Constant], Any]) -> Array:
-        zeros = (jnp.zeros(layer.shape, jnp.float32) for layer in inputs)
-        return with_constants(unsigned, operands, value_of)(*zeros)
+    def nothing(constant: Constant) -> np.ndarray:
+        return np.zeros(np.shape(constant.value), np.float32)
 
-    def nothing(constant: Constant) -> Array:
-        return jnp.zeros(np.shape(constant.value), jnp.float32)
+    def of_constants(fn: Callable[..., Array], value_of: Callable[[Constant], Any]) -> np.ndarray:
+        zeros = (np.zeros(layer.shape, np.float32) for layer in inputs)
+        return np.asarray(with_constants(fn, operands, value_of)(*zeros), np.float64).ravel()
 
-    if any(constant.ends for constant in constants):
-        doubt = of_constants(lambda c: c.doubt if c.ends else nothing(c))
-        fields["doubt"] = lambda *_: doubt
-    if constants and fields.get("terms"):
-        fields["offset"] = of_constants(lambda constant: jnp.abs(constant.real))
-    smallest = min(math.prod(layer.shape) for layer in inputs)
-    fields.setdefault("fan_out", math.ceil(math.prod(shape) / max(smallest, 1)))
+    def as_matrices() -> Matrices:
+        found = Matrices(_probed(with_constants(fn, operands, nothing), inputs))
+        if constants:
+            found = found._replace(offset=of_constants(fn, lambda constant: constant.real))
+        if any(constant.ends for constant in constants):
+            doubt = of_constants(unsigned, lambda c: c.doubt if c.ends else nothing(c))
+            found = found._replace(offset_doubt=doubt)
+        return found
+
     apply = with_constants(fn, operands, lambda constant: constant.real)
     absolute = with_constants(unsigned, operands, nothing)
-    return Affine(shape, inputs, apply=apply, absolute=absolute, **fields)
+    return Affine(shape, inputs, apply=apply, absolute=absolute, as_matrices=as_matrices, **fields)
 
 
-def select(layer: Layer, fn: Callable[[Array], Array], fan_out: int = 1) -> Affine:
+def _probed(linear: Callable[..., Array], inputs: tuple[Layer, ...]) -> tuple[Chain, ...]:
+    """Number one input's elements from 1, and each result shows which it took, with what sign."""
+    chains = []
+    for place, layer in enumerate(inputs):
+        if layer.size > _MOST_ELEMENTS:
+            raise UnsupportedOperation(f"a layer of over {_MOST_ELEMENTS:,} values")
+        probes = [np.zeros(other.shape, np.float32) for other in inputs]
+        probes[place] = np.array(matrices.places(layer.shape) + 1, np.float32)
+        taken = np.nan_to_num(np.asarray(linear(*probes))).astype(int).reshape(-1, 1)
+        chains.append((matrices.gather(np.abs(taken) - 1, layer.size, np.sign(taken)),))
+    return tuple(chains)
+
+
+def select(layer: Layer, fn: Callable[[Array], Array]) -> Affine:
     shape = jax.eval_shape(lambda x: fn(x), jax.ShapeDtypeStruct(layer.shape, jnp.float32)).shape
-    return Affine(shape, (layer,), apply=fn, absolute=fn, fan_out=fan_out)
+    return combination(shape, fn, fn, [layer])
+
+
+def spread(value: Any, shape: tuple[int, ...]) -> Any:
+    """A layer broadcast to `shape`. A constant is left as it is."""
+    if isinstance(value, Constant) or value.shape == shape:
+        return value
+    return select(value, partial(jnp.broadcast_to, shape=shape))
+
+
+def added(shape: tuple[int, ...], a: Operand, b: Operand, sign: int = 1) -> Affine:
+    signed = jnp.add if sign > 0 else jnp.subtract
+    shifts = [operand.shape for operand in (a, b) if isinstance(operand, Layer)] == [shape]
+    fields = {"arithmetic": "add", "terms": 2, "stretch": 1.0 if shifts else None}
+    return combination(shape, signed, jnp.add, [a, b], **fields)
+
+
+def summed(layer: Layer, shape: tuple[int, ...], fn: Any, table: Any, terms: int) -> Affine:
+    """`fn` adds up the elements that each row of `table()` names."""
+
+    def as_matrices() -> Matrices:
+        return Matrices(((matrices.gather(table(), layer.size),),))
+
+    fields: dict[str, Any] = {"as_matrices": as_matrices, "arithmetic": "reduce", "terms": terms}
+    return Affine(shape, (layer,), apply=fn, absolute=fn, **fields)
 
 
 def negated(value: Any) -> Any:
     if isinstance(value, Constant):
         return value.negated()
-    return combination(value.shape, jnp.negative, jnp.positive, [value], terms=1, stretch=1.0)
+    return combination(value.shape, jnp.negative, jnp.positive, [value], stretch=1.0)
 
 
 def minimum(shape: tuple[int, ...], a: Operand, b: Operand) -> Layer:
     return negated(maximum(shape, negated(a), negated(b)))
 
 
+def is_all(operand: Operand, number: float) -> bool:
+    """Whether it is sure to hold that number everywhere."""
+    if isinstance(operand, Layer) or operand.ends or is_traced(operand.value):
+        return False
+    return bool(np.all(np.asarray(operand.value) == number))
+
+
 def maximum(shape: tuple[int, ...], a: Any, b: Any) -> Layer:
     """At least one of the two is a layer."""
     a, b = (a, b) if isinstance(a, Layer) else (b, a)
-    spread = partial(select, fn=partial(jnp.broadcast_to, shape=shape), fan_out=math.prod(shape))
-    a, b = (spread(v) if isinstance(v, Layer) and v.shape != shape else v for v in (a, b))
-    if isinstance(b, Constant) and not (b.ends or is_traced(b.value)):
-        if not np.any(np.asarray(b.value)):
-            return Maximum(shape, (a,))
-        if np.all(np.asarray(b.value) == -np.inf):
-            return a
-    gap = combination(shape, jnp.subtract, jnp.add, [a, b], terms=2)
+    a, b = spread(a, shape), spread(b, shape)
+    if is_all(b, 0):
+        return Maximum(shape, (a,))
+    if is_all(b, -np.inf):
+        return a
+    gap = added(shape, a, b, -1)
     if isinstance(b, Layer):
         return Maximum(shape, (gap, a, b))
-    return combination(shape, jnp.add, jnp.add, [Maximum(shape, (gap,)), b], terms=2)
+    return added(shape, Maximum(shape, (gap,)), b)
 
 
 def _tournament(layers: list[Layer]) -> Layer:
@@ -151,8 +217,7 @@ def pool(node: Node, source: Layer) -> Layer:
             starts = np.arange(node.type.shape[axis]) * stride - before
             tiled = width == stride and len(starts) * width == layer.shape[axis] and not before
             cell = partial(_tile_cell, axis, width) if tiled else partial(_edge_cell, axis, starts)
-            copies = 1 if tiled else width
-            layer = _tournament([select(layer, partial(cell, i), copies) for i in range(width)])
+            layer = _tournament([select(layer, partial(cell, i)) for i in range(width)])
     if isinstance(layer, Maximum) and layer is not source:
         return replace(layer, pooling=(source, node.apply))
     return layer

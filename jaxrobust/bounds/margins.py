@@ -1,112 +1,175 @@
-"""Lower bounds on a label's lead over each class: by intervals first, and then by CROWN."""
+"""Lower bounds on one example's lead over each class, by the cheapest means that prove it."""
 
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from scipy import sparse
 
-from jaxrobust.bounds import comparison, crown, through_head
-from jaxrobust.bounds.graph import read_layers
-from jaxrobust.bounds.intervals import Intervals
+from jaxrobust.bounds import through_head
+from jaxrobust.bounds.allowance import Allowance, Exhausted
+from jaxrobust.bounds.ascent import STEPS_PER_ROUND, Schedule
+from jaxrobust.bounds.folding import Fold, Refine
 from jaxrobust.bounds.layers import Layer
+from jaxrobust.bounds.lines import Lines
+from jaxrobust.bounds.network import Network
+from jaxrobust.bounds.problem import Problem, Rows
+from jaxrobust.bounds.region import Region
+from jaxrobust.bounds.solver import INNER, ONE_PASS, Solver
 from jaxrobust.bounds.through_head import Known
-from jaxrobust.models import Model, heads
-from jaxrobust.threats import Threat
+from jaxrobust.bounds.tree import Tree
+from jaxrobust.bounds.values import Ends, Unbounded
+from jaxrobust.models.heads import Head
 
 Method = Literal["ibp", "crown", "alpha-crown"]
 
-# A first round of CROWN tightens only this many neurons a layer, which proves the easy examples.
-_FIRST_NEURONS = 128
+# Branching first tries with the intervals of only such small layers optimised. It goes on for
+# this share of the work that the others would take, and then starts again with them all.
+_FEW_ROWS, _FIRST_TREE = 128, 0.5
+# For a large network's sake, branching also gets this many times the work of the first bounds.
+_FOLDS = 8
+# The leads that a head may need, if it is not to round them away.
+_GOALS = np.r_[2.0**-100, 2.0 ** np.arange(-24, 12)]
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Effort:
-    """`certify.bounds` describes the fields."""
+    """`certify.bounds` describes the first four fields."""
 
     method: Method = "alpha-crown"
     steps: int = 40
     neurons: int = 1024
-
-
-def prove(model: Model, effort: Effort, goal: Array, x: Array, y: Array, threat: Threat) -> Known:
-    """Bound one example after another, each until its margins pass `goal` or the effort is spent.
-
-    Each array of `threat` has a row for each example.
-    """
-    head = comparison.head_for(model, 1, x)
-    with jax.default_matmul_precision("highest"):
-        layers, ranges = read_layers(head, model.params, x[:1]), through_head.needs_ranges(head)
-        examples = x, y, threat
-        return lax.map(lambda one: _Example.of(layers, *one).known(effort, goal, ranges), examples)
-
-
-def interval_margins(model: Model, x: Array, y: Array, threat: Threat) -> Array:
-    """For training: the first bounds of `prove`, side by side, with no allowance for rounding."""
-    head = heads.read_head(model.apply, model.params, x[:1])
-    layers = read_layers(head, model.params, x[:1], rounding=False)
-
-    def margins(x: Array, y: Array, threat: Threat) -> Array:
-        example = _Example.of(layers, x, y, threat)
-        return example.by_intervals(rounding=False).floors(layers[-1], example.leads, None)
-
-    return jax.vmap(margins)(x, y, threat.take(np.arange(len(x)), x.shape))
-
-
-class _Round(NamedTuple):
-    neurons: Array
-    """How many of each layer the next round tightens; 0 when none is left."""
-    floors: Array
-
-
-@dataclass(frozen=True)
-class _Example:
-    layers: list[Layer]
-    x: Array
-    threat: Threat
-    leads: Array
-    """For each class, the weights on the logits that give the label's lead over it."""
+    stop_early: bool = True
+    work: float = 0
+    """What branching may do for one example, in multiplications."""
 
     @classmethod
-    def of(cls, layers: list[Layer], x: Array, y: Array, threat: Threat) -> "_Example":
-        x, threat = jax.tree.map(lambda part: part[None], (x, threat))
-        classes = jnp.eye(layers[-1].shape[1], dtype=jnp.float32)
-        return cls(layers, x, threat, classes[y] - classes)
+    def complete(cls, work: float = math.inf) -> "Effort":
+        return cls(steps=12, neurons=4096, work=work)
 
-    def by_intervals(self, *, rounding: bool) -> crown.Bounds:
-        known = Intervals.of(self.layers, self.x, self.threat, rounding=rounding).known
-        return crown.Bounds(known, self.x, self.threat)
 
-    def known(self, effort: Effort, goal: Array, with_ranges: bool) -> Known:
-        """`with_ranges` bounds each logit's own ends as tightly as the leads."""
-        logits, count = self.layers[-1], len(self.leads)
-        ends = jnp.eye(count, dtype=jnp.float32)
-        rows = jnp.vstack([self.leads, ends, -ends]) if with_ranges else self.leads
+class Refuted(Exception):
+    """The model itself is wrong at a point that the threat allows."""
 
-        def unfinished(state: _Round) -> Array:
-            return (state.neurons > 0) & (state.floors[:count].min() <= goal)
 
-        intervals = self.by_intervals(rounding=True)
-        floors = intervals.floors(logits, rows, None)
+class Attempt:
+    """`known` always holds, however `run` ends."""
+
+    def __init__(
+        self, network: Network, head: Head, region: Region, y: int, allowance: Allowance
+    ) -> None:
+        self._network, self._head, self._region = network, head, region
+        self._y, self._allowance, count = y, allowance, network.layers[-1].size
+        self._rivals, classes = (
+            np.delete(np.arange(count), y),
+            sparse.eye_array(count, format="csr"),
+        )
+        self._leads = classes[:, np.full(count - 1, y)] - classes[:, self._rivals]
+        self._logits = sparse.hstack([classes, -classes], format="csr")
+        self._floors, self._ends = np.full(count - 1, -np.inf), np.full(2 * count, -np.inf)
+        self._intervals: dict[Layer, Ends] = {}
+        self._stop_early, self._put_off, self.branches = True, 0.0, 0
+
+    @property
+    def known(self) -> Known:
+        lower, negated = self._ends.reshape(2, -1)
+        return Known(lower, -negated, np.insert(self._floors, self._y, np.inf))
+
+    def run(self, effort: Effort, confirm: Callable[[np.ndarray], None]) -> None:
+        """`confirm` is shown inputs that may be adversarial, and raises `Refuted` if one is."""
+        final = Schedule(math.ceil(effort.steps / STEPS_PER_ROUND) * (effort.method != "crown"))
+        stages: list[Callable[[], object]] = [self._by_intervals]
         if effort.method != "ibp":
-            first = jnp.where(goal > 0, effort.neurons, min(_FIRST_NEURONS, effort.neurons))
-            step = partial(self._by_crown, effort, goal, rows)
-            floors = lax.while_loop(unfinished, step, _Round(jnp.int32(first), floors)).floors
-        if with_ranges:
-            margins, lower, negated_upper = floors.reshape(3, count)
-            return Known(lower, -negated_upper, margins)
-        return Known(intervals.known[logits].lower[0], intervals.known[logits].upper[0], floors)
+            stages.append(partial(self._by_lines, effort.neurons, None, final))
+        if effort.work:
+            stages.append(partial(self._by_branching, effort, confirm))
+        elif effort.method != "ibp":
+            crown = partial(self._refine, ONE_PASS, math.inf)
+            stages.append(partial(self._by_lines, effort.neurons, crown, final))
+        self._stop_early = effort.stop_early
+        # Whatever overflows or is no number gives a bound of -inf.
+        with np.errstate(all="ignore"), suppress(Exhausted, Refuted):
+            for stage in stages:
+                with suppress(Unbounded):
+                    stage()
+                if self._floors.min() > self._goal():
+                    break
 
-    def _by_crown(self, effort: Effort, goal: Array, rows: Array, state: _Round) -> _Round:
-        logits, count, is_last = self.layers[-1], len(self.leads), state.neurons >= effort.neurons
-        bounds = crown.tightened(self.layers, self.x, self.threat, state.neurons, effort.neurons)
-        floors = jnp.maximum(state.floors, bounds.floors(logits, rows, {}))
-        if effort.method == "alpha-crown":
-            aim = jnp.where(is_last, goal, -jnp.inf)
-            margins = crown.optimise(bounds, logits, self.leads, floors[:count], aim, effort.steps)
-            floors = floors.at[:count].max(margins)
-        return _Round(jnp.where(is_last, 0, jnp.int32(effort.neurons)), floors)
+    def _goal(self) -> float:
+        """The least lead that is sure to survive the head."""
+        if not self._stop_early:
+            return math.inf
+        lower, upper, _ = (np.tile(part, (len(_GOALS), 1)) for part in self.known)
+        gaps = np.where(np.arange(lower.shape[1]) == self._y, np.inf, _GOALS[:, None])
+        labels = np.full(len(_GOALS), self._y)
+        holds = through_head.keeps_the_label(self._head, Known(lower, upper, gaps), labels)
+        return _GOALS[holds].min(initial=math.inf)
+
+    def _fold(self, neurons: int, refine: Refine | None) -> Lines:
+        empty = Lines(self._network, self._region, self._allowance)
+        lines = Fold(empty, neurons, refine, self._intervals).run()
+        lower, upper = lines.values[self._network.layers[-1]].ends
+        np.fmax(self._ends, np.r_[lower, -upper], out=self._ends)
+        return lines
+
+    def _by_intervals(self) -> None:
+        lines = self._fold(0, None)
+        np.fmax(self._floors, lines.by_intervals(self._leads), out=self._floors)
+        if through_head.needs_ranges(self._head):
+            np.fmax(self._ends, lines.by_intervals(self._logits), out=self._ends)
+
+    def _by_lines(
+        self, neurons: int, refine: Refine | None, schedule: Schedule | None
+    ) -> tuple[Solver, Rows]:
+        """Fold the network, and with a `schedule` optimise the bounds that its rows give."""
+        lines = self._fold(neurons, refine)
+        solver = Solver(lines.problem.or_idle(), self._allowance)
+
+        def raise_floors(
+            weights: Any, floors: np.ndarray, how: Schedule | None, goal: float
+        ) -> Rows:
+            rows = lines.rows([(1.0, self._network.layers[-1])], weights)
+            np.fmax(floors, lines.ends(rows)[0], out=floors)
+            if how and len(chosen := np.flatnonzero(floors <= goal)):
+                found = solver.lowest(rows, chosen, np.ones(len(chosen)), how, goal=goal)
+                floors[chosen] = np.maximum(floors[chosen], found)
+            return rows
+
+        if through_head.needs_ranges(self._head):
+            raise_floors(self._logits, self._ends, schedule or INNER, math.inf)
+        return solver, raise_floors(self._leads, self._floors, schedule, self._goal())
+
+    def _by_branching(self, effort: Effort, confirm: Callable[[np.ndarray], None]) -> None:
+        allowance = self._allowance
+        allowance.work = effort.work + _FOLDS * allowance.spent
+        for most_rows in _FEW_ROWS, math.inf:
+            self._put_off = 0.0
+            refine = partial(self._refine, INNER, most_rows)
+            solver, leads = self._by_lines(effort.neurons, refine, None)
+            until = allowance.spent + _FIRST_TREE * self._put_off
+            # Starting again is of no use without the allowance to get further.
+            is_last = not self._put_off or until + 2 * self._put_off > allowance.work
+            goal, lowest = self._goal(), self._floors.min()
+            if not -math.inf < lowest <= goal < math.inf:
+                return
+            tree = Tree(solver, leads, self._floors, goal, lambda t: confirm(self._region.point(t)))
+            try:
+                tree.search(math.inf if is_last else until)
+            finally:
+                self.branches += tree.count
+            if is_last or self._floors.min() > goal:
+                return
+
+    def _refine(self, schedule: Schedule, most_rows: float, problem: Problem, rows: Rows) -> Ends:
+        solver, count = Solver(problem, self._allowance), len(rows.offset)
+        if count > most_rows:
+            self._put_off += solver.cost(2 * count, schedule.passes)
+            return np.full(count, -np.inf), np.full(count, np.inf)
+        found = solver.lowest(
+            rows, np.arange(count).repeat(2), np.tile([1.0, -1.0], count), schedule
+        )
+        return found[::2], -found[1::2]

@@ -11,19 +11,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.compiler import Node, Routed, tracing
+from jaxrobust.bounds import matrices
+from jaxrobust.bounds.matrices import Chain, Window, grouped, places
+from jaxrobust.compiler import Node, Routed
 from jaxrobust.errors import UnsupportedOperation
 
 _FULL_PRECISION = (lax.Precision.HIGHEST,) * 2
 
 
-def fan_out(node: Node, operand: int) -> int:
-    """The most results of a product that one number in that operand goes into."""
+def as_chain(node: Node, moving: int, weights: np.ndarray) -> Chain:
+    """`node`'s product as a map of that operand, where the other is `weights`."""
+    operands = [weights, weights]
+    operands[moving], results = places(node.inputs[moving].type.shape), places(node.type.shape)
+    size = operands[moving].size
     if node.operation == "dot_general":
-        return node.type.size * tracing.terms(node) // max(node.inputs[operand].type.size, 1)
-    kernel = node.inputs[1].type
-    in_features = kernel.shape[node.params["dimension_numbers"].rhs_spec[1]]
-    return node.type.size if operand else kernel.size // max(in_features, 1)
+        left, right = as_batched_matrices(node, *operands)
+        results = results.reshape(*left.shape[:2], right.shape[2])
+    else:
+        image = places(operands[0].shape)
+        table, right, results = _convolution_as_matrices(node, image, operands[1], results)
+        left = np.append(operands[0], 0 if moving else -1)[table]
+    if moving:
+        left, right, results = (part.swapaxes(1, 2) for part in (right, left, results))
+    return matrices.product(left, right, results, size)
+
+
+def as_batched_matrices(dot: Node, left: Any, right: Any) -> tuple[Any, Any]:
+    """A `dot_general`'s operands as (batch, rows, terms) and (batch, terms, columns)."""
+    (summed, batch), free = dot.params["dimension_numbers"], []
+    for side, operand in enumerate(dot.inputs):
+        free.append(sorted({*range(operand.type.ndim)} - {*summed[side], *batch[side]}))
+    return grouped(left, batch[0], free[0], summed[0]), grouped(right, batch[1], summed[1], free[1])
+
+
+def _convolution_as_matrices(
+    conv: Node, image: np.ndarray, kernel: np.ndarray, results: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    params, groups = conv.params, conv.params["feature_group_count"]
+    layouts = zip((image, kernel, results), params["dimension_numbers"], strict=True)
+    image, kernel, results = (array.transpose(layout) for array, layout in layouts)
+    before = [padding[0] for padding in params["padding"]]
+    steps = params["window_strides"], before, params["lhs_dilation"], params["rhs_dilation"]
+    axes = list(map(Window, kernel.shape[2:], results.shape[2:], *steps))
+    table = matrices.windows(image.reshape(len(image), groups, -1, *image.shape[2:]), axes)
+    table = grouped(table, [1], [0, *range(3, table.ndim, 2)], [2, *range(4, table.ndim, 2)])
+    weights = kernel.reshape(groups, len(kernel) // groups, -1).swapaxes(1, 2)
+    results = results.reshape(len(results), groups, len(kernel) // groups, -1)
+    return table, weights, grouped(results, [1], [0, 3], [2])
 
 
 def direct(node: Node) -> Callable[[Array, Array], Array]:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
 UNIT = 2.0**-24
 """The most that one rounding changes a value by, as a share of it."""
 
@@ -21,12 +19,25 @@ FOLDED = DUST * LARGEST
 """What a product may lose if XLA first multiplies several constant factors, and that underflows."""
 
 
-def gamma(roundings: Any) -> Any:
+APPROXIMATION = 2.0**-16
+"""Each platform has its own versions of functions such as exp. All are far closer than this."""
+
+OWN_ERROR = 2.0**-26
+"""More than our float64 sums lose, as a share of their terms' magnitudes, up to 2^25 terms."""
+
+WIDER_BALL = 1 + 2.0**-18
+"""Proofs cover this times eps, and so any point that passes a float32 test of its norm."""
+
+
+def approximation_error(function: str, magnitude: Any) -> Any:
+    """For a result of that size. Only the exponentials keep their relative precision near 0."""
+    return APPROXIMATION * (magnitude + (function not in ("exp", "exp2", "pow")) / 16)
+
+
+def gamma(roundings: int) -> float:
     """A sum of that many products, in any order, is off by at most this share of their magnitudes.
 
     It is a little above the textbook's, since the magnitudes are themselves summed in float32.
     """
     share = roundings * UNIT
-    if isinstance(share, float):
-        return share / (1 - 2 * share) if share < 0.25 else math.inf
-    return jnp.where(share < 0.25, share / (1 - 2 * share), math.inf)
+    return share / (1 - 2 * share) if share < 0.25 else math.inf

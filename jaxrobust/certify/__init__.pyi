@@ -1,5 +1,7 @@
 from . import cc_cert as cc_cert
 from . import statistics as statistics
+from .complete import Verification as Verification
+from .complete import verify as verify
 from .deterministic import BoundCertificate as BoundCertificate
 from .deterministic import bounds as bounds
 from .fixed_sample import RiskCertificate as RiskCertificate

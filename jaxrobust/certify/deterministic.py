@@ -82,11 +82,10 @@ def bounds(
     check_counts(steps=steps, neurons=neurons)
     task = Task.of(model, x, y, threat).afresh()
     check_finite_eps(threat, "a certificate")
-    prover = Prover(task, Effort(method, steps, neurons), stop_early=stop_early)
-    count = len(task.x)
+    prover, effort, count = Prover(task), Effort(method, steps, neurons, stop_early), len(task.x)
     result = BoundCertificate(np.zeros(count, bool), np.full(count, -np.inf, np.float32))
     finished = np.zeros(count, bool)
     with keeping(lambda: (result, finished)):
-        for rows, margin in prover.margins(np.arange(count), progress):
-            result.margin[rows], result.certified[rows], finished[rows] = margin, margin > 0, True
+        for row, (margin, *_) in prover.outcomes(np.arange(count), effort, progress):
+            result.margin[row], result.certified[row], finished[row] = margin, margin > 0, True
     return result

@@ -3,9 +3,11 @@
 import hashlib
 import math
 import re
+import sysconfig
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +32,9 @@ MOVES = IDENTITIES | {
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
+# Code in these folders is not the user's.
+_LIBRARIES = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
@@ -46,6 +51,8 @@ class Node:
     """Which of its primitive's results, or of the weights, this is."""
     moving: bool = False
     """Whether it depends on the input."""
+    origin: tuple[Any, ...] = ()
+    """The equation that made it, after the calls that it is inside."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,6 +154,20 @@ def evaluate(output: Node, given: Mapping[Node, Any]) -> Any:
     return values[output]
 
 
+def written_as(node: Node) -> str:
+    """The layers and functions that a node is inside, and the line of the user's that led to it."""
+    names, lines = [], []
+    for equation in node.origin:
+        source = equation.source_info
+        frames = source.traceback.frames if source.traceback else []
+        names += [s.name for s in source.name_stack.stack if type(s).__name__ == "Scope"]
+        names += [equation.params["name"]] if equation.primitive.name == "jit" else []
+        own = (frame for frame in frames if not frame.file_name.startswith(_LIBRARIES))
+        lines += [f"{Path(frame.file_name).name}:{frame.line_num}" for frame in own][:1]
+    public = [name for name in dict.fromkeys(names) if not name.startswith(("_", "<"))]
+    return " at ".join(filter(None, ["/".join(public), *lines[:1]]))
+
+
 def is_known(node: Node) -> bool:
     """False for a leaf whose value comes only when the code runs, and for a host's answer."""
     if node.operation == "constant":
@@ -178,7 +199,9 @@ def _constant(value: Any, aval: Any) -> Node:
     return Node("constant", aval, apply=lambda: value)
 
 
-def _inline(traced: Any, inputs: list[Node]) -> tuple[tuple[Call, ...], list[Node]]:
+def _inline(
+    traced: Any, inputs: list[Node], callers: tuple[Any, ...] = ()
+) -> tuple[tuple[Call, ...], list[Node]]:
     jaxpr, calls = jaxprs.opened(traced), []
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
@@ -188,12 +211,12 @@ def _inline(traced: Any, inputs: list[Node]) -> tuple[tuple[Call, ...], list[Nod
         return _constant(var.val, var.aval) if isinstance(var, Literal) else nodes[var]
 
     for equation in jaxpr.eqns:
-        calls.append(_call(equation, tuple(map(read, equation.invars))))
+        calls.append(_call(equation, tuple(map(read, equation.invars)), (*callers, equation)))
         nodes.update(zip(equation.outvars, calls[-1].outputs, strict=True))
     return tuple(calls), [read(var) for var in jaxpr.outvars]
 
 
-def _call(equation: Any, inputs: tuple[Node, ...]) -> Call:
+def _call(equation: Any, inputs: tuple[Node, ...], origin: tuple[Any, ...]) -> Call:
     name, apply = equation.primitive.name, _applier(equation)
     if (callee := jaxprs.callee(equation)) is None:
         # What is read from a mutable array may have come from the input.
@@ -203,11 +226,11 @@ def _call(equation: Any, inputs: tuple[Node, ...]) -> Call:
             def one(*operands: Any, **overrides: Any) -> Any:
                 return apply(*operands, **overrides)[index]
 
-            return Node(name, aval, inputs, equation.params, one, index, moving)
+            return Node(name, aval, inputs, equation.params, one, index, moving, origin)
 
         outputs = tuple(result(index, var.aval) for index, var in enumerate(equation.outvars))
         return Call(name, inputs, outputs, apply, equation.effects)
-    body, results = _inline(callee.code, list(inputs[callee.skipped :]))
+    body, results = _inline(callee.code, list(inputs[callee.skipped :]), origin)
     computed = {node for call in body for node in call.outputs}
     for index, node in enumerate(results):
         if node not in computed:

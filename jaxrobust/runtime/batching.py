@@ -1,6 +1,8 @@
 """The host driver: runs a compiled function over data in batches of one fixed shape."""
 
 import itertools
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from jaxrobust.compiler import tracing
@@ -19,6 +22,10 @@ from jaxrobust.runtime import devices, timing
 
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
 _BATCHES_IN_FLIGHT = 2
+# More Python threads than this mostly wait for each other, so further cores go to BLAS.
+_MOST_THREADS = 4
+# One hard example should not leave the other threads idle.
+_FAR_AHEAD = 512
 # How many values a batch's widest layer may hold: within a CPU's cache, or a device's memory.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**26
 
@@ -112,7 +119,24 @@ def map_batches(
     return results
 
 
-def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def side_by_side(fn: Callable[[Any, threading.Event], Any], items: np.ndarray) -> Iterator[Any]:
+    """Like `overlapped`, for long work in NumPy. The event tells `fn` that nobody waits for it."""
+    blas, cancelled = ThreadpoolController().select(user_api="blas"), threading.Event()
+    cores = max((library["num_threads"] for library in blas.info()), default=os.cpu_count() or 1)
+    threads = max(min(cores, len(items), _MOST_THREADS), 1)
+    try:
+        with blas.limit(limits=cores // threads):
+            yield from overlapped(lambda item: fn(item, cancelled), items, threads, _FAR_AHEAD)
+    finally:
+        cancelled.set()
+
+
+def overlapped(
+    fn: Callable[[Any], Any],
+    items: Iterable[Any],
+    threads: int = _BATCHES_IN_FLIGHT,
+    ahead: int = _BATCHES_IN_FLIGHT,
+) -> Iterator[Any]:
     """`fn(item)` on the host for each item in order. Processes take the items in turn."""
     items, lengths = iter(items), deque[int]()
 
@@ -121,23 +145,25 @@ def overlapped(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
             lengths.append(len(turn))
             yield turn[min(devices.process_index(), len(turn) - 1)]
 
-    for result in _ahead(fn, own_items()):
+    for result in _ahead(fn, own_items(), threads, ahead):
         timing.check()
         yield from devices.from_every_process(result)[: lengths.popleft()]
 
 
-def _ahead(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def _ahead(
+    fn: Callable[[Any], Any], items: Iterable[Any], threads: int, ahead: int
+) -> Iterator[Any]:
     """Like `map`, with a bounded number of calls under way at once."""
     run = devices.with_callers_settings(lambda item: jax.device_get(fn(item)))
     waiting: deque[Future[Any]] = deque()
-    pool = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+    pool = ThreadPoolExecutor(threads)
     try:
         for item in items:
             waiting.append(pool.submit(run, item))
-            if len(waiting) > _BATCHES_IN_FLIGHT:
-                yield waiting.popleft().result()
+            if len(waiting) > ahead:
+                yield timing.result_of(waiting.popleft())
         while waiting:
-            yield waiting.popleft().result()
+            yield timing.result_of(waiting.popleft())
     finally:
         # A compiled call cannot be stopped, and Ctrl-C should not wait for it.
         pool.shutdown(wait=False, cancel_futures=True)

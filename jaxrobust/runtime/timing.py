@@ -87,6 +87,14 @@ def meanwhile(chores: Iterable[Callable[[], object]]) -> Iterator[None]:
         pool.shutdown(cancel_futures=True)
 
 
+def result_of(future: futures.Future[T]) -> T:
+    """Within `by_deadline`: wait for it only so long as the caller does."""
+    while (job := _JOB.get()) and not futures.wait([future], _TICK_SECONDS).done:
+        if job.is_abandoned:
+            raise OutOfTime
+    return future.result()
+
+
 def is_under_way() -> bool:
     """Whether some work that was left behind has yet to reach its next batch."""
     return any(thread.name == _THREAD for thread in threading.enumerate())

@@ -62,8 +62,13 @@ class LpBall(Threat):
         in_box = super().worst_drop(gradient, x)
         if self.is_box:
             return in_box
-        movable = jnp.where(self.room(x, -gradient) > 0, gradient, 0.0)
-        return jnp.minimum(in_box, self.ball_drop(movable, x)[0] + _LOST_SQUARES)
+        # Any part of the gradient may be left to the box. With the best part, the bound is exact.
+        eps, room = self.eps_for(x), self.room(x, -gradient)
+        gain, room = jax.lax.stop_gradient((jnp.abs(gradient) * eps, room / eps))
+        share = self._share_for_ball(gain.ravel(), jnp.nan_to_num(room).ravel().clip(max=1))
+        for_ball = gradient * jnp.nan_to_num(share).clip(0, 1).reshape(gain.shape)
+        in_both = super().worst_drop(gradient - for_ball, x) + self.ball_drop(for_ball, x)[0]
+        return jnp.minimum(in_box, in_both + _LOST_SQUARES)
 
     def ball_drop(self, gradient: Float[Array, "#batch *features"], x: Inputs) -> Lengths:
         gains = flat_rows(gradient * self.eps_for(x))
@@ -103,6 +108,10 @@ class LpBall(Threat):
     def _solve(self, solver: Callable[..., Array], direction: Array, x: Array) -> Array:
         wish, room = flat_rows(jnp.abs(direction)), flat_rows(self.room(x, direction))
         return jax.vmap(solver)(wish, room, jnp.broadcast_to(self.eps, len(x))).reshape(x.shape)
+
+    def _share_for_ball(self, gain: Array, room: Array) -> Array:
+        """With an eps of 1: the share of each gain that the ball limits, rather than the box."""
+        return jnp.float32(room > 0)
 
     @abstractmethod
     def _norm(self, v: Array) -> Array: ...
@@ -192,6 +201,10 @@ class L2(LpBall):
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
         return geometry.scale_into_l2(geometry.unit_peak(gain), room, eps)
 
+    def _share_for_ball(self, gain: Array, room: Array) -> Array:
+        per_gain = jnp.where(gain > 0, self._spend(gain, room, jnp.float32(1)) / gain, 0.0)
+        return per_gain / per_gain.max()
+
     def _attain(self, gain: Array, room: Array, wanted: Array) -> Array:
         return geometry.scale_to_gain(gain, gain, room, wanted)
 
@@ -230,6 +243,10 @@ class L1(LpBall):
 
     def _spend(self, gain: Array, room: Array, eps: Array) -> Array:
         return geometry.spend_l1(gain, room, eps)
+
+    def _share_for_ball(self, gain: Array, room: Array) -> Array:
+        has_room_left = self._spend(gain, room, jnp.float32(1)) < room
+        return jnp.where(has_room_left, gain, 0.0).max() / gain
 
     def _attain(self, gain: Array, room: Array, wanted: Array) -> Array:
         return geometry.fill_to_gain(gain, room, wanted)

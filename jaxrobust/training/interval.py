@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jaxrobust import losses
-from jaxrobust.bounds.margins import interval_margins
+from jaxrobust.bounds.intervals import interval_margins
 from jaxrobust.core.shapes import Inputs, Labels, PerExample, RandomKey, Scalar
 from jaxrobust.errors import InputError
 from jaxrobust.models import as_model

@@ -209,10 +209,10 @@ def test_a_sum_may_round_differently_in_each_of_its_uses():
 
 
 def test_a_margin_above_a_lead_that_was_seen_is_an_error(monkeypatch):
-    monkeypatch.setattr(jrb.Linf, "worst_drop", lambda *_: 0.0)
-    for run in jrb.certify.bounds, jrb.audit:
+    monkeypatch.setattr(jrb.L2, "worst_drop", lambda _, slopes, x: 0 * slopes.sum())
+    for run in jrb.certify.bounds, jrb.certify.verify, jrb.audit:
         with pytest.raises(jrb.InputError, match="was seen to have"):
-            run(lambda x: 0.7 - x[:, 0], HALVES, [1], THREAT)
+            run(lambda x: 0.7 - x[:, 0], HALVES, [1], jrb.L2(0.1))
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -10,7 +10,7 @@ from toys import NORMS, labels_of, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import certify, losses
-from jaxrobust.bounds.margins import interval_margins
+from jaxrobust.bounds.intervals import interval_margins
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -135,7 +135,10 @@ def test_training_sees_the_same_intervals_as_the_certifier(norm):
     model, x, threat = NETWORKS["cnn"](), uniform(5, 6, 6, 2), norm(np.linspace(0, 0.02, 5))
     y = labels_of(model, x)
     leads = jax.jit(interval_margins)(model, x, y, threat)
-    np.testing.assert_allclose(leads.min(axis=1), margins(model, x, y, threat, "ibp"), atol=1e-3)
+    gain = margins(model, x, y, threat, "ibp") - leads.min(axis=1)
+    # The certifier's first layer knows the ball's own shape, and training's only an L2 ball.
+    assert (gain > -1e-3).all()
+    assert (gain < (1 if norm is jrb.L1 else 1e-3)).all()
 
 
 def test_l1_bounds_on_a_relu_network_use_the_ball_and_not_the_box_round_it():
@@ -165,11 +168,12 @@ def test_tightening_more_neurons_gives_better_margins_until_all_are_tightened():
 @pytest.mark.parametrize(
     ("layer", "name"),
     [
-        (jnp.tanh, "tanh"),
+        (jnp.sin, "'sin', in test_margins.py:"),
+        (lambda x: x - jnp.median(x, axis=1, keepdims=True), "in median.* at test_margins.py:"),
         (jnp.round, "round"),
         (lambda x: x @ jax.random.normal(jax.random.key(0), (3, 3)), "random_seed"),
         (lambda x: jax.lax.pad(x[:, :2], x[0, 0] * 0, [(0, 0, 0), (0, 1, 0)]), "pad with a value"),
-        (lambda x: x * x, "mul by a value that depends on the input"),
+        (lambda x: jnp.where(x[:, :1] > 0.5, x, 0), "a condition that depends on the input"),
         (lambda x: x.astype(jnp.bfloat16), "conversion to bfloat16"),
         (lambda x: jax.lax.fori_loop(0, 2, lambda _, v: v + 1, x), "scan"),
     ],

@@ -11,7 +11,6 @@ from toys import uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks, training
-from jaxrobust.bounds.margins import Effort
 from jaxrobust.certify import prover
 from jaxrobust.runtime.tasks import Task
 
@@ -46,13 +45,10 @@ def test_attacks(attack, threat):
         assert_full_precision(code)
 
 
-def test_bounds(monkeypatch):
+def test_the_comparison_that_bounds_make():
     batch = Task.of(MODEL, X, Y, THREAT).batch(np.arange(2))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    common = MODEL, Effort(), np.float32(0)
-    for code in lowered(prover._bound_batch.__wrapped__, common, batch):
+    for code in lowered(prover._observe_batch.__wrapped__, MODEL, batch):
         assert_full_precision(code)
-        assert "stablehlo.convolution" not in code
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,8 @@ class Graph:
         values |= {name: jnp.moveaxis(values[name], (-1, -2), (0, 1)) for name in self.kernels}
         for node in self.nodes:
             operands = (values[name] for name in node.inputs)
-            result = OPERATORS[node.operator](*operands, **node.attributes)
+            with jax.named_scope(node.operator):
+                result = OPERATORS[node.operator](*operands, **node.attributes)
             results = result if isinstance(result, list) else [result]
             values.update(zip(node.outputs, results, strict=False))
         return values

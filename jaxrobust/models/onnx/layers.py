@@ -104,7 +104,7 @@ def gemm(
 ) -> Array:
     y = jnp.einsum(f"{'ki' if transA else 'ik'},{'jk' if transB else 'kj'}->ij", a, b)
     y = y if alpha == 1 else alpha * y
-    return y if c is None else y + beta * c
+    return y if c is None else y + (c if beta == 1 else beta * c)
 
 
 def batch_norm(
