@@ -4,35 +4,19 @@ Every run has a new process, so its time includes compilation, though not import
 """
 
 import json
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import tyro
+from networks import NETWORKS, images_for
 
-
-class Network(NamedTuple):
-    data: str | None
-    """A file of the zoo, or None for MNIST's test set."""
-    images: int
-    eps: dict[str, float]
-    """In L2 and L1, about where pyautoattack breaks half."""
-
-
-NETWORKS = {
-    "mnist_cnn_a_adv": Network("mnist200.npz", 200, {"Linf": 0.3, "L2": 1.7, "L1": 7}),
-    "cifar_cnn_a_adv": Network("cifar200.npz", 200, {"Linf": 2 / 255}),
-    "cifar_cnn_a_mix": Network("cifar200.npz", 200, {"Linf": 2 / 255, "L2": 0.4, "L1": 4}),
-    "cifar_sigmoid": Network("cifar200.npz", 200, {"Linf": 2 / 255}),
-    "mnist_mlp_5x100": Network(None, 200, {"Linf": 0.026, "L2": 1, "L1": 6.5}),
-    "mnist_trades": Network(None, 200, {"Linf": 0.3}),
-    "cifar_resnet20": Network("cifar200.npz", 100, {"Linf": 1 / 255}),
-}
 SETTINGS = {
     "attack": {"prove": False},
     "default": {},
@@ -78,18 +62,16 @@ def in_new_process(*job):
         *job[2:],
         f"{found['seconds']:.1f} s",
         found["survivors"],
+        f"{found['peak']} MB",
         file=sys.stderr,
     )
     return found
 
 
 def measure(folder, name, norm, contenders, seeds):
-    import jaxrobust as jrb
-
-    network, zoo = NETWORKS[name], folder / "zoo"
-    x, y = jrb.load_data(zoo / network.data if network.data else folder / "data" / "mnist", "test")
+    network, zoo, (x, y) = NETWORKS[name], folder / "zoo", images_for(name, folder)
     with tempfile.NamedTemporaryFile(suffix=".npz") as data:
-        np.savez(data.name, x=x[: network.images], y=y[: network.images])
+        np.savez(data.name, x=x, y=y)
         job = str(zoo / f"{name}.onnx"), data.name, norm, network.eps[norm]
         return {
             who: [
@@ -154,6 +136,7 @@ def main(
 
 
 if sys.argv[1:2] == ["--work"]:
-    print(json.dumps(work(*json.loads(sys.argv[2]))))
+    result = work(*json.loads(sys.argv[2]))
+    print(json.dumps(result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}))
 else:
     tyro.cli(main)

@@ -32,7 +32,7 @@ def test_audit_agrees_with_the_solver(reference):
     assert set(np.flatnonzero(result.broken)) - set(verdicts["unresolved"]) == set(
         verdicts["attackable"]
     )
-    assert result.certified.sum() >= 472
+    assert result.undecided.sum() <= 1
     refuted = verdicts["attackable"] + verdicts["misclassified"]
     assert not jrb.certify.bounds(model, x[refuted], y[refuted], jrb.Linf(0.1)).certified.any()
 
