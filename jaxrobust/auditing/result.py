@@ -27,7 +27,7 @@ class Audit(Summarised):
     y: Integer[np.ndarray, " batch"]
     """The labels."""
     stage: Shaped[np.ndarray, " batch"]
-    """What decided each example: "clean", "bounds", an attack's name, or "" if nothing did."""
+    """What decided each example: "clean", "bounds", "branching", an attack's name, or ""."""
     x_adv: Float[np.ndarray, " batch *features"]
     """The adversarial example where broken, and otherwise the input."""
     margin: Float[np.ndarray, " batch"]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 # Work is counted in multiplications within a dense matrix product. An element of another array
 # operation, an entry of a sparse matrix and a call from Python each take as long as this many.
 ELEMENT_WORK, SPARSE_WORK, CALL_WORK = 8, 400, 50_000
+THREAT_WORK = 1000
+"""For each coefficient of a function that a ball is asked about."""
 
 
 class Exhausted(Exception):

@@ -135,7 +135,7 @@ class Fold:
 
     def _narrow_ends(self, layer: Layer) -> Ends:
         lower, upper = ends = self._ends(layer)
-        for _ in self._narrowed([(1.0, layer)], 0.0, ends, upper - lower, only_sign=False):
+        for _ in self._narrowed([(1.0, layer)], 0.0, ends, upper - lower):
             pass
         return ends
 
@@ -146,8 +146,8 @@ class Fold:
         """
         (lower, upper), noise, blocks = ends, self._noise(parts), self.lines.blocks
         chosen, rows = self._open_rows(parts, shift, ends, 4 * noise, is_curve=bool(curve))
-        if rows and self.refine and blocks:
-            better = self.refine(self.lines.problem, rows)
+        if rows and self.refine and (blocks or not self.lines.region.threat.is_box):
+            better = self.refine(self.lines.problem.or_idle(), rows)
             lower[chosen], upper[chosen] = overlap((lower[chosen], upper[chosen]), better)
         relax = partial(Band.on, enclose=curve) if curve else Relu.on
         activation, number = relax(lower[:, None], upper[:, None]), len(blocks)
@@ -174,7 +174,7 @@ class Fold:
             return (upper - lower if is_curve else np.minimum(-lower, upper)) - negligible[some]
 
         chosen, found = [np.zeros(0, int)], list[Rows]()
-        for some, rows in self._narrowed(parts, shift, ends, looseness(...), not is_curve):
+        for some, rows in self._narrowed(parts, shift, ends, looseness(...)):
             if self.most_rows and len(kept := np.flatnonzero(looseness(some) > 0)):
                 chosen.append(some[kept])
                 found.append(rows if len(kept) == len(some) else rows.take(kept))
@@ -184,7 +184,7 @@ class Fold:
         return np.concatenate(chosen), whole
 
     def _narrowed(
-        self, parts: Parts, shift: Any, ends: Ends, looseness: np.ndarray, only_sign: bool
+        self, parts: Parts, shift: Any, ends: Ends, looseness: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Rows]]:
         """Find the loosest elements' rows, a few at a time, and narrow their `ends` to those."""
         (lower, upper), size, lines = ends, len(looseness), self.lines
@@ -200,7 +200,7 @@ class Fold:
             entries = np.ones(len(some)), (some, np.arange(len(some)))
             rows = lines.rows(parts, sparse.csr_array(entries, (size, len(some))))
             rows = rows._replace(offset=rows.offset + np.broadcast_to(shift, size)[some])
-            found = lines.ends(rows, only_sign=only_sign)
+            found = lines.ends(rows)
             lower[some], upper[some] = overlap((lower[some], upper[some]), found)
             yield some, rows
 

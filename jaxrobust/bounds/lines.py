@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxrobust.bounds.allowance import CALL_WORK, SPARSE_WORK, Allowance
+from jaxrobust.bounds.allowance import CALL_WORK, SPARSE_WORK, THREAT_WORK, Allowance
 from jaxrobust.bounds.layers import Layer
 from jaxrobust.bounds.matrices import Diagonal, Kernel, Matrix, compact, dense, stacked
 from jaxrobust.bounds.network import Network, Stop
@@ -18,6 +18,8 @@ Parts = list[tuple[Any, Layer]]
 """A sum of layers, each with a factor for each of its elements."""
 
 _CALLS_PER_STOP = 200
+# The threat's own bound is the tightest, but is slow, and gains nothing from a row being sparse.
+_MOST_ASKED = 256
 
 
 class Line(NamedTuple):
@@ -74,18 +76,13 @@ class Lines:
         noise += OWN_ERROR * (np.abs(offset) + abs(on_input).sum(axis=1) + from_neurons)
         return Rows(on_input, on_earlier, offset, noise, noise + from_neurons)
 
-    def ends(self, rows: Rows, *, only_sign: bool = False) -> Ends:
-        """Asking the threat is slow, so with `only_sign` it is left out where the sign is known."""
-        lower, upper = self.region.ends(rows.on_input)
-        below, above = rows.offset - rows.slack, rows.offset + rows.slack
-        if not self.region.threat.is_box:
-            is_open = (below + lower < 0) & (above + upper > 0)
-            asked = np.flatnonzero(is_open | (not only_sign))
-            on_input = dense(rows.on_input[asked]).T
-            self.allowance.spend(on_input.size * SPARSE_WORK)
-            in_ball = self.region.least(on_input), -self.region.least(-on_input)
-            lower[asked], upper[asked] = overlap((lower[asked], upper[asked]), in_ball)
-        return below + lower, above + upper
+    def ends(self, rows: Rows) -> Ends:
+        ends = self.region.ends(rows.on_input)
+        if not self.region.threat.is_box and len(rows.offset) <= _MOST_ASKED:
+            on_input = dense(rows.on_input).T
+            self.allowance.spend(on_input.size * THREAT_WORK)
+            ends = overlap(ends, (self.region.least(on_input), -self.region.least(-on_input)))
+        return rows.offset - rows.slack + ends[0], rows.offset + rows.slack + ends[1]
 
     def by_intervals(self, weights: sparse.csr_array) -> np.ndarray:
         """Lower bounds on sums of the logits, from the intervals of the last activations."""

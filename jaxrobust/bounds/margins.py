@@ -1,6 +1,7 @@
 """Lower bounds on one example's lead over each class, by the cheapest means that prove it."""
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class Effort:
 
     @classmethod
     def complete(cls, work: float = math.inf) -> "Effort":
-        return cls(steps=12, neurons=4096, work=work)
+        return cls(steps=12, neurons=sys.maxsize, work=work)
 
 
 class Refuted(Exception):

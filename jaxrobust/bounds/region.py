@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.bounds.matrices import Matrix
+from jaxrobust.bounds.matrices import Matrix, dense, double
 from jaxrobust.bounds.rounding import FOLDED, UNIT, WIDER_BALL, gamma
 from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import padded, round_up
@@ -31,16 +31,20 @@ class Region:
     threat: Threat
     middle: np.ndarray
     radius: np.ndarray
+    can_move: tuple[np.ndarray, np.ndarray]
+    """Up, and down."""
     l2_radius: float
+    l1_radius: float
 
     @classmethod
     def round(cls, model: Model, x: np.ndarray, threat: Threat) -> "Region":
-        limits, l2_radius = jax.device_get(_limits(model, x, threat))
+        limits, *radii = jax.device_get(_limits(model, x, threat))
         # The user's bounds have been rounded, and so have any that were worked out from eps.
         reach, at = np.float64(limits) * WIDER_BALL, np.float64(x)
         lower, upper = (np.clip(at + sign * reach, *threat.bounds).ravel() for sign in (-1, 1))
         middle, radius = (lower + upper) / 2, (upper - lower) / 2
-        return cls(model, x, threat, middle, radius, float(l2_radius) * WIDER_BALL)
+        can_move = upper > at.ravel(), lower < at.ravel()
+        return cls(model, x, threat, middle, radius, can_move, *(double(radii) * WIDER_BALL))
 
     @cached_property
     def noise(self) -> np.ndarray:
@@ -52,13 +56,21 @@ class Region:
         return np.float32(self.middle + self.radius * t.T).reshape(-1, *self.x.shape[1:])
 
     def ends(self, rows: Matrix) -> tuple[np.ndarray, np.ndarray]:
-        """The range of each row of coefficients on t: in the box, and in any L2 ball round it."""
-        reach = abs(rows).sum(axis=1)
-        if self.threat.is_box or self.l2_radius == np.inf:
+        """The range of each row of coefficients on t: in the box, and in any ball round it."""
+        sizes = abs(rows)
+        reach = sizes.sum(axis=1)
+        if self.threat.is_box:
             return -reach, reach
-        ball = self.l2_radius * np.sqrt((rows * rows) @ self._per_unit**2)
-        at_x = rows @ self._clean
-        return np.fmax(at_x - ball, -reach), np.fmin(at_x + ball, reach)
+        rising, falling = (sizes + rows) / 2, (sizes - rows) / 2
+        # A feature at the edge of the box moves only one way.
+        up, down = (self._per_unit * can for can in self.can_move)
+        moves = rising * down + falling * up, rising * up + falling * down
+        (drop, rise), at_x = map(self._in_balls, moves), rows @ self._clean
+        return np.fmax(at_x - drop, -reach), np.fmin(at_x + rise, reach)
+
+    def _in_balls(self, slopes: Matrix) -> np.ndarray:
+        in_l2 = self.l2_radius * np.sqrt((slopes * slopes).sum(axis=1))
+        return np.fmin(in_l2, self.l1_radius * dense(slopes.max(axis=1)).ravel())
 
     def least(self, coefficients: np.ndarray) -> np.ndarray:
         """For each column of coefficients on t, the threat's own lower bound."""
@@ -100,9 +112,9 @@ class Region:
         return (self.x.ravel() - self.middle) * self._per_unit
 
 
-def _limits_of(_: Model, x: Array, threat: Threat) -> tuple[Array, Any]:
-    radius = threat.l2_radius(x)
-    return jnp.broadcast_to(threat.limits(x), x.shape), jnp.inf if radius is None else radius
+def _limits_of(_: Model, x: Array, threat: Threat) -> tuple[Any, ...]:
+    radii = (jnp.inf if own is None else own for own in (threat.l2_radius(x), threat.l1_radius(x)))
+    return jnp.broadcast_to(threat.limits(x), x.shape), *radii
 
 
 def _drops_of(_: Model, slopes: Array, x: Array, threat: Threat) -> Array:

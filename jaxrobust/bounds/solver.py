@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrobust.bounds import accelerator, ascent
 from jaxrobust.bounds.activations import Band
-from jaxrobust.bounds.allowance import CALL_WORK, ELEMENT_WORK, Allowance
+from jaxrobust.bounds.allowance import CALL_WORK, ELEMENT_WORK, THREAT_WORK, Allowance
 from jaxrobust.bounds.ascent import Found, Schedule, Splits, Task, Tuning
 from jaxrobust.bounds.check import Checked, Multipliers, check
 from jaxrobust.bounds.problem import Domain, Objective, Problem, Rows
@@ -113,7 +113,8 @@ class Solver:
         curves = sum(len(b.lower) for b in problem.blocks if isinstance(b.activation, Band))
         elements = _NEURON_STEPS * problem.neurons + _CURVE_STEPS * curves
         elements += _FEATURE_STEPS * len(problem.region.middle)
-        return 4 * problem.weights.size + ELEMENT_WORK * elements
+        asking = 0 if problem.region.threat.is_box else THREAT_WORK * len(problem.region.middle)
+        return 4 * problem.weights.size + ELEMENT_WORK * elements + asking
 
     @cached_property
     def _can_accelerate(self) -> bool:

@@ -56,7 +56,8 @@ def _versioned(version: tuple[Callable[..., Array], str], params: Any, x: Array)
 
 
 def _geometry(threat: Threat, x: Array) -> tuple[Array | None, ...]:
-    return threat.project(-x, x), threat.limits(x), threat.worst_drop(-x, x), threat.l2_radius(x)
+    radii = threat.l2_radius(x), threat.l1_radius(x)
+    return threat.project(-x, x), threat.limits(x), threat.worst_drop(-x, x), *radii
 
 
 @dataclass(frozen=True)

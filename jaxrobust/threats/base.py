@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # The first methods shape the set of allowed points, and the others rest on its shape.
 _SHAPING = {"project", "eps_for", "room", "clip"}
-_CLAIMS = "limits", "worst_drop", "ball_drop", "l2_radius", "extreme", "evened"
+_CLAIMS = "limits", "worst_drop", "ball_drop", "l2_radius", "l1_radius", "extreme", "evened"
 # Stands in for no limit, and is small enough to square in float32.
 _FAR = 1e15
 
@@ -171,6 +171,10 @@ class Threat(ABC):
 
     def l2_radius(self, x: Inputs) -> Scalar | None:
         """The radius of an L2 ball round one example `x` that holds the threat, if that helps."""
+        return None
+
+    def l1_radius(self, x: Inputs) -> Scalar | None:
+        """The same for an L1 ball."""
         return None
 
     def worst_drop(self, gradient: Inputs, x: Inputs) -> Scalar:

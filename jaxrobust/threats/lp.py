@@ -58,6 +58,9 @@ class LpBall(Threat):
     def l2_radius(self, x: Inputs) -> Scalar | None:
         return self.eps_for(x).max() if self.order <= 2 else None
 
+    def l1_radius(self, x: Inputs) -> Scalar | None:
+        return self.eps_for(x).max() if self.order <= 1 else None
+
     def worst_drop(self, gradient: Inputs, x: Inputs) -> Scalar:
         in_box = super().worst_drop(gradient, x)
         if self.is_box:

@@ -144,7 +144,7 @@ def test_several_eps_get_a_folder_each(cli):
     assert "same value twice" in cli("audit net --eps 0.1,1/10", status=1)
 
 
-def test_a_version_1_audit_resumes_to_the_same_results(cli):
+def test_a_version_1_audit_resumes_and_keeps_its_results(cli):
     """The stored folder is what the first release wrote for this command. Never regenerate it."""
     stored = STORED
     shutil.copytree(stored / "audit-version1", "a")
@@ -156,7 +156,13 @@ def test_a_version_1_audit_resumes_to_the_same_results(cli):
     before, after = (
         json.loads((f / "audit.json").read_text()) for f in (stored / "audit-version1", Path("a"))
     )
-    assert before | {"jaxrobust": jrb.__version__, "cut_short": []} == after
+    # The one example that it left undecided is now proved.
+    stages = [stage or "bounds" for stage in before["stages"]]
+    assert (after["stages"], after["certified"], after["undecided"]) == (stages, 6, 0)
+    changed = {name for name in before if before[name] != after[name]} - {"jaxrobust", "stages"}
+    assert all(
+        name.startswith(("certified", "undecided", "population", "verdicts")) for name in changed
+    )
 
 
 def test_signs_of_masking_fail_the_gate_on_attacks(cli, tmp_path, monkeypatch):
