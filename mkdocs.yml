@@ -52,6 +52,7 @@ nav:
   - Guides:
       - Your own model and data: models-and-data.md
       - Audit: audit.md
+      - Proofs: proofs.md
       - Attacks: attacks.md
       - Training: training.md
       - Model Mimic: blackbox.md

@@ -156,11 +156,16 @@ class Band(Activation):
     high: Any
 
     @classmethod
-    def on(cls, lower: np.ndarray, upper: np.ndarray, enclose: Callable[..., Strip]) -> "Band":
+    def on(
+        cls, lower: Any, upper: Any, enclose: Callable[[Strip], Strip], jitter: Any = 0.0
+    ) -> "Band":
+        """Each use of an element within the curve may be off by its `jitter`."""
         width = upper - lower
-        round_zero = np.clip(width * [-_NEAR_ZERO, _NEAR_ZERO], lower, upper)
+        near_zero = width * _NEAR_ZERO + 2 * np.reshape(jitter, (-1, 1))
+        round_zero = np.clip(near_zero * [-1, 1], lower, upper)
         places = np.sort(np.hstack([*np.linspace(lower, upper, _CELLS + 1), round_zero]), axis=1)
-        centre, tilt, error = enclose(places.T[:-1], places.T[1:])
+        starts, ends = places.T[:-1], places.T[1:]
+        centre, tilt, error = enclose(Strip((starts + ends) / 2, (ends - starts) / 2, jitter))
         error = error + OWN_ERROR * (np.abs(centre) + np.abs(tilt))
         low, high = np.full(places.T.shape, np.inf), np.full(places.T.shape, -np.inf)
         for side, value in (slice(-1), centre - tilt), (slice(1, None), centre + tilt):

@@ -31,6 +31,7 @@ Refine = Callable[[Problem, Rows], Ends]
 _COEFFICIENTS_AT_ONCE = 2**24
 # An entry of a row is also in tiles, of signed values and of magnitudes, in both precisions.
 _BYTES_PER_ENTRY = 48
+_SQUARE = partial(Band.on, enclose=formulas.square)
 
 
 class _Activated(NamedTuple):
@@ -66,7 +67,7 @@ class Fold:
     def _maximum(self, layer: Maximum) -> None:
         gap, *pair = layer.inputs
         self.known[gap] = ends = self._ends(gap)
-        found = self._activate([(1.0, gap)], 0.0, ends, None)
+        found = self._activate([(1.0, gap)], 0.0, ends, Relu.on)
         parts, anchor = [(found.activation.slope[:, 0], gap)], found.anchor
         ends = np.maximum(ends[0], 0), np.maximum(ends[1], 0)
         if pair:
@@ -81,7 +82,9 @@ class Fold:
     def _curve(self, layer: Curve) -> None:
         (source,) = layer.inputs
         self.known[source] = ends = self._ends(source)
-        found = self._activate([(1.0, source)], 0.0, ends, layer.formula.enclose)
+        jitter = 2 * self.lines.values[source].noise * layer.formula.reuses_a_value
+        band = partial(Band.on, enclose=layer.formula.enclose, jitter=jitter)
+        found = self._activate([(1.0, source)], 0.0, ends, band)
         parts = [(found.activation.slope[:, 0], source)]
         self._add(layer, parts, [(1.0, found)], found.anchor, found.activation.output_ends())
 
@@ -96,7 +99,7 @@ class Fold:
             parts: Parts = [(1 / radius_a, a), (sign / radius_b, b)]
             shift = -centre_a / radius_a - sign * centre_b / radius_b
             reach = np.full(layer.size, 2 + 8 * UNIT)
-            found = self._activate(parts, shift, (-reach, reach), formulas.square)
+            found = self._activate(parts, shift, (-reach, reach), _SQUARE)
             factor = sign * radius_a * radius_b / 4
             slope = factor * found.activation.slope[:, 0]
             on_a, on_b = on_a + slope / radius_a, on_b + sign * slope / radius_b
@@ -139,17 +142,16 @@ class Fold:
             pass
         return ends
 
-    def _activate(self, parts: Parts, shift: Any, ends: Ends, curve: Any) -> _Activated:
-        """Apply a ReLU, or the function that `curve` encloses, to the sum of `parts` and `shift`.
+    def _activate(self, parts: Parts, shift: Any, ends: Ends, relax: Any) -> _Activated:
+        """Apply the activation that `relax` makes from its ends to the sum of `parts` and `shift`.
 
         Its `ends` are narrowed in place.
         """
         (lower, upper), noise, blocks = ends, self._noise(parts), self.lines.blocks
-        chosen, rows = self._open_rows(parts, shift, ends, 4 * noise, is_curve=bool(curve))
+        chosen, rows = self._open_rows(parts, shift, ends, 4 * noise, is_curve=relax != Relu.on)
         if rows and self.refine and (blocks or not self.lines.region.threat.is_box):
             better = self.refine(self.lines.problem.or_idle(), rows)
             lower[chosen], upper[chosen] = overlap((lower[chosen], upper[chosen]), better)
-        relax = partial(Band.on, enclose=curve) if curve else Relu.on
         activation, number = relax(lower[:, None], upper[:, None]), len(blocks)
         slope, radius = activation.slope[:, 0], activation.radius[:, 0].copy()
         # A neuron that adds no more than its own rounding is not worth having.

@@ -5,6 +5,7 @@ each value is a line and a bound on its distance from that line: affine arithmet
 The distance includes all that float32 may lose.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -190,10 +191,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def square(lower: np.ndarray, upper: np.ndarray) -> Strip:
-    """Over cells with these ends."""
-    half = (upper - lower) / 2
-    return _product(*[Strip(lower + half, half)] * 2)
+def square(cells: Strip) -> Strip:
+    return _product(cells, cells)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,9 +208,17 @@ class Formula:
         given[self.source] = x.astype(self.source.type.dtype)
         return tracing.evaluate(self.output, given).astype(x.dtype)
 
-    def enclose(self, lower: np.ndarray, upper: np.ndarray) -> Strip:
-        """Over cells with these ends, which have a last axis for the elements."""
-        values = self._known | {self.source: Strip((lower + upper) / 2, (upper - lower) / 2)}
+    @cached_property
+    def reuses_a_value(self) -> bool:
+        """If so, XLA may regroup each use with the sum before it, and round them differently."""
+        nodes = tracing.in_order(self.output, {self.source, *self.constants})
+        users = [node for node in nodes if node is not self.source and node.moving]
+        uses = Counter(operand for node in users for operand in node.inputs if operand.moving)
+        return max(uses.values()) > 1
+
+    def enclose(self, cells: Strip) -> Strip:
+        """Its values over those of the source, which have a last axis for the elements."""
+        values = self._known | {self.source: cells}
         for node in tracing.in_order(self.output, values):
             if node not in values:
                 values[node] = _applied(node, [values[operand] for operand in node.inputs])

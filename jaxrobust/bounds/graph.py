@@ -81,9 +81,16 @@ def blended(graph: list[Layer], x: Array) -> Array:
         else:
             values[layer] = 0.7 * inputs[-1] + 0.4 * (inputs[-2] if len(inputs) > 1 else 1)
         if isinstance(layer, Curve):
-            # Its constants may differ from row to row.
-            values[layer] += jnp.tanh(jnp.nan_to_num(layer.formula(jnp.tanh(inputs[0]))))
+            values[layer] += _likeness(layer, inputs[0])
     return values[graph[-1]]
+
+
+def _likeness(curve: Curve, x: Array) -> Array:
+    """Its constants count by themselves too, since one may matter only far from `x`."""
+    found = jnp.tanh(jnp.nan_to_num(curve.formula(jnp.tanh(x))))
+    for place, constant in enumerate(curve.formula.constants.values()):
+        found += jnp.arcsinh(jnp.nan_to_num(constant.real, posinf=1e9, neginf=-1e9)) / (place + 2)
+    return found
 
 
 def mixes_rows(graph: list[Layer]) -> Array:

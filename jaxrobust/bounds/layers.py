@@ -133,7 +133,9 @@ def _probed(linear: Callable[..., Array], inputs: tuple[Layer, ...]) -> tuple[Ch
             raise UnsupportedOperation(f"a layer of over {_MOST_ELEMENTS:,} values")
         probes = [np.zeros(other.shape, np.float32) for other in inputs]
         probes[place] = np.array(matrices.places(layer.shape) + 1, np.float32)
-        taken = np.nan_to_num(np.asarray(linear(*probes))).astype(int).reshape(-1, 1)
+        if np.isnan(taken := np.asarray(linear(*probes))).any():
+            raise UnsupportedOperation("an index that is out of range, and gives NaN")
+        taken = taken.astype(int).reshape(-1, 1)
         chains.append((matrices.gather(np.abs(taken) - 1, layer.size, np.sign(taken)),))
     return tuple(chains)
 

@@ -4,6 +4,7 @@ A few of a ball's points stand in for it, and the one that would help most is ad
 (Dantzig and Wolfe's column generation).
 """
 
+import time
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def solve(
     bound, t = -np.inf, 0 * objective.on_input
     for _ in range(_MOST_POINTS):
         solver.pay(solver.width, _PASSES)
-        if not (found := program.solved(points)):
+        if not (found := program.solved(points, solver.allowance.deadline - time.monotonic())):
             break
         on_rows, t = found
         checked = solver.check(domain, objective, Multipliers(on_rows))
@@ -74,7 +75,9 @@ class _Program:
         noise, unlimited = weights.noise * [-1, 1], np.tile([0, np.inf], (2 * count, 1))
         self._limits = np.vstack([np.hstack(domain[2:]), noise, unlimited])
 
-    def solved(self, points: np.ndarray | None) -> tuple[np.ndarray, np.ndarray] | None:
+    def solved(
+        self, points: np.ndarray | None, seconds: float
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         """The rows' multipliers and t, which is in the box or else is a mean of the `points`."""
         blocks: list[Any] = [[self._on_input, self._rest]]
         costs, limits, totals = self._input_costs, self._box, self._totals
@@ -87,6 +90,7 @@ class _Program:
             A_eq=sparse.block_array(blocks),
             b_eq=totals,
             bounds=np.vstack([limits, self._limits]),
+            options={"time_limit": max(seconds, 0.0)},
         )
         if not found.success:
             return None

@@ -62,19 +62,23 @@ def compact(matrix: Matrix) -> Matrix:
 class Sparse:
     matrix: sparse.csr_array
 
+    def __post_init__(self) -> None:
+        # Or SciPy would sort it in place at some later use, while another thread reads it.
+        self.matrix.sum_duplicates()
+
     def forward(self, values: np.ndarray) -> np.ndarray:
         return self.matrix @ values
 
     def backward(self, coefficients: Matrix) -> Matrix:
-        return self._transposed @ coefficients
+        return self._transposed.matrix @ coefficients
 
     @cached_property
     def absolute(self) -> "Sparse":
         return Sparse(abs(self.matrix)) if (self.matrix.data < 0).any() else self
 
     @cached_property
-    def _transposed(self) -> sparse.csr_array:
-        return self.matrix.T.tocsr()
+    def _transposed(self) -> "Sparse":
+        return Sparse(self.matrix.T.tocsr())
 
 
 @dataclass(frozen=True, eq=False)

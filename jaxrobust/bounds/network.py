@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from jaxrobust.bounds.formulas import Strip
 from jaxrobust.bounds.layers import Affine, Curve, Layer, Maximum
 from jaxrobust.bounds.matrices import Chain, Kernel, Matrices, Sparse, double, through
 
@@ -56,7 +57,7 @@ class Network:
             elif isinstance(layer, Maximum):
                 values[layer] = np.maximum(*(inputs[1:] or (inputs[0], 0)))
             elif isinstance(layer, Curve):
-                values[layer] = layer.formula.enclose(inputs[0].T, inputs[0].T).centre.T
+                values[layer] = layer.formula.enclose(Strip(inputs[0].T)).centre.T
             else:
                 values[layer] = inputs[0] * inputs[1]
         return values[self.layers[-1]].T

@@ -42,7 +42,8 @@ class Region:
         # The user's bounds have been rounded, and so have any that were worked out from eps.
         reach, at = np.float64(limits) * WIDER_BALL, np.float64(x)
         lower, upper = (np.clip(at + sign * reach, *threat.bounds).ravel() for sign in (-1, 1))
-        middle, radius = (lower + upper) / 2, (upper - lower) / 2
+        with np.errstate(invalid="ignore"):  # With no limit at all, nothing is proved.
+            middle, radius = (lower + upper) / 2, (upper - lower) / 2
         can_move = upper > at.ravel(), lower < at.ravel()
         return cls(model, x, threat, middle, radius, can_move, *(double(radii) * WIDER_BALL))
 

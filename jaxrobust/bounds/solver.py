@@ -21,8 +21,8 @@ ONE_PASS, INNER = Schedule(0), Schedule(4)
 _FEWEST_COLUMNS, _MOST_COLUMNS, _CACHED_VALUES = 64, 256, 2**16
 # Array operations in one pass: for each feature, each neuron, each curve and each block.
 _FEATURE_STEPS, _NEURON_STEPS, _CURVE_STEPS, _BLOCK_STEPS = 25, 90, 250, 40
-# Only a pass with this much work for each bound repays compiling it and moving its arrays.
-_WORTH_ACCELERATING = 2_000_000
+# Only an example that has taken this much work is likely to repay compiling for it.
+_WORTH_ACCELERATING = 5e10
 
 
 def columns(tree: Any, chosen: Any) -> Any:
@@ -41,7 +41,7 @@ class Solver:
 
     @property
     def width(self) -> int:
-        """How many bounds to find at once."""
+        """How many bounds to find at once. It grows when the search moves to an accelerator."""
         if self._can_accelerate:
             return accelerator.WIDTH
         size = self.problem.neurons + len(self.problem.region.middle)
@@ -87,8 +87,8 @@ class Solver:
         """Proved lower bounds on those rows times their signs, each searched for from scratch."""
         problem, bounds = self.problem, np.empty(len(chosen))
         domain, splits = domain or problem.whole, splits or ascent.no_splits(len(chosen))
-        for start in range(0, len(chosen), self.width):
-            own = slice(start, start + self.width)
+        for start in range(0, len(chosen), width := self.width):
+            own = slice(start, start + width)
             objective = rows.objective(chosen[own], signs[own], problem.neurons)
             where, own_splits = domain_columns(domain, own), columns(splits, own)
             tuning = ascent.first_tuning(problem, where, own_splits, cuts=schedule.rounds > 0)
@@ -116,9 +116,9 @@ class Solver:
         asking = 0 if problem.region.threat.is_box else THREAT_WORK * len(problem.region.middle)
         return 4 * problem.weights.size + ELEMENT_WORK * elements + asking
 
-    @cached_property
+    @property
     def _can_accelerate(self) -> bool:
-        is_worth_it = self._pass_work >= _WORTH_ACCELERATING
+        is_worth_it = self.allowance.spent >= _WORTH_ACCELERATING
         return is_worth_it and self.problem.region.threat.is_box and accelerator.is_present()
 
     @cached_property

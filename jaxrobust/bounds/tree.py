@@ -55,8 +55,8 @@ class Tree:
     def search(self, until: float = math.inf) -> None:
         """Until no branch is open, or the allowance has `spent` that much."""
         solver, waiting = self._solver, np.flatnonzero(self._floors <= self._goal)
-        for start in range(0, len(waiting), solver.width):
-            rivals = waiting[start : start + solver.width]
+        for start in range(0, len(waiting), width := solver.width):
+            rivals = waiting[start : start + width]
             self._bound(self._roots(rivals), _ROOT, is_root=True)
             if self._open and until == math.inf and not self._by_features:
                 self._tighten_roots()

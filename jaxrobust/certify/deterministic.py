@@ -51,7 +51,7 @@ def bounds(
     For each example this bounds from below the least lead of the label's logit over any other,
     `f_y(x') - f_k(x')`, over all x' in the threat. The methods are intervals (Gowal et al.,
     arXiv:1810.12715), CROWN (Zhang et al., arXiv:1811.00866) and CROWN with optimised slopes (Xu et
-    al., arXiv:2011.13824).
+    al., arXiv:2011.13824). `verify` goes on where they fail.
 
     Args:
         model: A classifier, or what `as_model` or `load_model` returned.

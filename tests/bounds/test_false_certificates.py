@@ -11,7 +11,7 @@ from flax import nnx
 from toys import labels_of, mlp, uniform, without_optimizations
 
 import jaxrobust as jrb
-from jaxrobust.bounds import graph, products
+from jaxrobust.bounds import graph, matrices, products
 from jaxrobust.compiler import tracing
 from jaxrobust.models.predictions import achieved
 
@@ -175,6 +175,40 @@ def test_a_dependence_on_the_batch_that_no_trial_point_shows_is_refused(drop):
 def test_an_arrangement_that_only_the_batch_in_use_has_is_refused(drop, cause):
     with pytest.raises(jrb.UnsupportedOperation, match=cause):
         margin(lambda x: 0.5 - drop(ramp(mean(x))), np.full((8, 100), 0.5), [1] * 8)
+
+
+@pytest.mark.parametrize("is_spared", [lambda x: jnp.arange(len(x)) == 0, lambda x: len(x) == 1])
+def test_a_dependence_on_the_batch_inside_a_curve_is_refused(is_spared):
+    def net(x):
+        peak = 6 - 1000 * jnp.abs(x[:, 0] - 0.53)
+        return 1 - jnp.where(peak > jnp.float32(jnp.int32(5) + 100 * is_spared(x)), peak, 0)
+
+    with pytest.raises(jrb.UnsupportedOperation, match="a branch"):
+        margin(net, HALVES[[0, 0]], [1, 1], method="crown")
+
+
+def test_a_curves_input_may_round_differently_in_each_of_its_uses():
+    """XLA can add the two constants first, and the test then fails."""
+
+    def net(x):
+        shifted, bump = x[:, 0] - 1000, jax.nn.relu(1 - 100 * jnp.abs(x[:, 1] - 0.53))
+        lost = jnp.where(shifted + 2e-5 > shifted, 0, 1 + 0 * shifted)
+        return 1 - 3 * jax.nn.relu(lost + bump - 1.2)
+
+    found = jrb.certify.verify(net, np.float32([[1000, 0.5]]), [1], jrb.Linf(0.1, None), 2)
+    assert found.margin[0] <= -1.4
+
+
+def test_matrices_that_threads_share_are_never_changed_by_a_use():
+    link = matrices.gather(np.array([[2, 0, 1]]), 3, np.array([[-1.0, 2, 3]]))
+    before = link.matrix.indices.copy(), link.matrix.data.copy()
+    assert link.absolute.forward(np.eye(3)).tolist() == [[2, 3, 1]]
+    np.testing.assert_array_equal(before, (link.matrix.indices, link.matrix.data))
+
+
+def test_an_index_that_gives_nan_is_refused():
+    with pytest.raises(jrb.UnsupportedOperation, match="gives NaN"):
+        margin(lambda x: x[:, :1] + jnp.take(x, np.array([0, 5]), axis=1)[:, :1])
 
 
 def test_a_mask_of_pruned_weights_is_certain():

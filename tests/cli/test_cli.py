@@ -161,7 +161,8 @@ def test_a_version_1_audit_resumes_and_keeps_its_results(cli):
     assert (after["stages"], after["certified"], after["undecided"]) == (stages, 6, 0)
     changed = {name for name in before if before[name] != after[name]} - {"jaxrobust", "stages"}
     assert all(
-        name.startswith(("certified", "undecided", "population", "verdicts")) for name in changed
+        name.startswith(("certified", "undecided", "population", "verdicts", "decided"))
+        for name in changed
     )
 
 

@@ -7,10 +7,11 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from toys import uniform
+from toys import mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks, training
+from jaxrobust.bounds import accelerator, solver
 from jaxrobust.certify import prover
 from jaxrobust.runtime.tasks import Task
 
@@ -48,6 +49,25 @@ def test_attacks(attack, threat):
 def test_the_comparison_that_bounds_make():
     batch = Task.of(MODEL, X, Y, THREAT).batch(np.arange(2))
     for code in lowered(prover._observe_batch.__wrapped__, MODEL, batch):
+        assert_full_precision(code)
+
+
+def test_the_search_for_multipliers(monkeypatch):
+    class Lowered(Exception):
+        pass
+
+    def lower(*arguments):
+        raise Lowered(*lowered(search, *arguments))
+
+    search = accelerator._ascend
+    monkeypatch.setattr(accelerator, "_ascend", lower)
+    monkeypatch.setattr(solver.Solver, "_can_accelerate", True)
+    monkeypatch.setattr(solver, "_FEWEST_COLUMNS", 0)
+    with pytest.raises(Lowered) as found:
+        jrb.certify.bounds(
+            lambda x: jax.nn.gelu(mlp([36, 4, 3])(x)) @ np.eye(3), X, Y, jrb.Linf(0.5)
+        )
+    for code in found.value.args:
         assert_full_precision(code)
 
 
