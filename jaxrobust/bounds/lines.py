@@ -7,7 +7,7 @@ from scipy import sparse
 
 from jaxrobust.bounds.allowance import CALL_WORK, SPARSE_WORK, THREAT_WORK, Allowance
 from jaxrobust.bounds.layers import Layer
-from jaxrobust.bounds.matrices import Diagonal, Kernel, Matrix, compact, dense, stacked
+from jaxrobust.bounds.matrices import Diagonal, Kernel, Matrix, compact, dense, stacked, weigh
 from jaxrobust.bounds.network import Network, Stop
 from jaxrobust.bounds.problem import Block, Problem, Rows
 from jaxrobust.bounds.region import Region
@@ -50,7 +50,7 @@ class Lines:
         offset, noise = np.zeros((2, count))
         for factor, part in parts:
             own, on = self.values[part], Diagonal(factor).backward(weights)
-            offset, noise = offset + on.T @ own.anchor, noise + abs(on.T) @ own.noise
+            offset, noise = offset + on.T @ own.anchor, noise + weigh(on, own.noise)
             self._pass_back(part, on, pending)
         on_input = sparse.csr_array((len(self.region.middle), count))
         on_blocks = [sparse.csr_array((len(block.lower), count)) for block in self.blocks]
@@ -62,13 +62,13 @@ class Lines:
                 self._pass_back(stop, stop.backward(on), pending)
             elif stop.inputs:
                 line = self.lines[stop]
-                noise += abs(on).T @ line.noise
+                noise += weigh(on, line.noise)
                 for number, elements, factors in line.neurons:
                     on_blocks[number] = Diagonal(factors).backward(on[elements])
                 for factor, part in line.parts:
                     self._pass_back(part, Diagonal(factor).backward(on), pending)
             else:
-                noise += abs(on).T @ self.region.noise
+                noise += weigh(on, self.region.noise)
                 on_input = Diagonal(self.region.radius).backward(on)
         on_earlier = stacked(on_blocks or [np.zeros((0, count))])
         on_input, on_earlier = (compact(_transposed(part)) for part in (on_input, on_earlier))
@@ -88,7 +88,7 @@ class Lines:
         """Lower bounds on sums of the logits, from the intervals of the last activations."""
         logits = self.network.layers[-1]
         own, pending = self.values[logits], dict[Stop, Matrix]()
-        lower = weights.T @ own.anchor - abs(weights.T) @ own.noise
+        lower = weights.T @ own.anchor - weigh(weights, own.noise)
         self._pass_back(logits, weights, pending)
         for stop in reversed(self.network.stops):
             if (on := pending.pop(stop, None)) is None:
@@ -97,9 +97,9 @@ class Lines:
                 self._pass_back(stop, stop.backward(on), pending)
             elif stop.inputs:
                 own = self.values[stop]
-                lower += on.T @ (own.centre - own.anchor) - abs(on.T) @ own.radius
+                lower += on.T @ (own.centre - own.anchor) - weigh(on, own.radius)
             else:
-                on_input, noise = dense(on).T * self.region.radius, abs(on.T) @ self.region.noise
+                on_input, noise = dense(on).T * self.region.radius, weigh(on, self.region.noise)
                 lower += self.ends(Rows(on_input, None, 0 * noise, noise, noise))[0]
         return lower
 

@@ -44,6 +44,15 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
     return sparse.vstack(parts, format="csr")
 
 
+def weigh(coefficients: Matrix, sizes: np.ndarray) -> np.ndarray:
+    """For each column, the sum of its magnitudes times `sizes`. SciPy's `abs` would sort first."""
+    if isinstance(coefficients, np.ndarray):
+        return sizes @ np.abs(coefficients)
+    rows = coefficients.tocsr()
+    terms = np.abs(rows.data) * np.repeat(sizes, np.diff(rows.indptr))
+    return np.bincount(rows.indices, terms, rows.shape[1])
+
+
 def single(array: Any) -> Any:
     """In single precision, which is enough for a search."""
     return np.asarray(array, np.float32)
