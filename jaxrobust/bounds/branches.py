@@ -23,6 +23,8 @@ class Branches(NamedTuple):
     """What to divide, best first: neurons, or else one feature. -1 is nothing."""
     points: Any = None
     """Where to divide each."""
+    needs: Any = None
+    """A guess at how many more splits would close it."""
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +49,7 @@ class Branches(NamedTuple):
         return children
 
     def _doubled(self) -> "Branches":
-        kept = self._replace(estimate=None, candidates=None, points=None)
+        kept = self._replace(estimate=None, candidates=None, points=None, needs=None)
         return jax.tree.map(lambda part: np.concatenate([part, part], axis=-1), kept)
 
 

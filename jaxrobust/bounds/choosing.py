@@ -19,7 +19,7 @@ _LEAST_GAIN, _MOST_GAIN = 0.1, 1.2
 def neurons(weights: Weights, branches: Branches, point: Point, on_neurons: np.ndarray) -> Branches:
     """By the geometric mean of what a neuron's lines could cost the bound, and of what they do."""
     lower, upper = map(single, branches.domain[2:])
-    scores, points = np.empty((2, *on_neurons.shape), np.float32)
+    scores, points, gains = np.empty((3, *on_neurons.shape), np.float32)
     for own, _, activation in weights.blocks:
         on, split = on_neurons[own], activation.split(lower[own], upper[own])
         possible = np.maximum(on * split.under, -on * split.over)
@@ -28,12 +28,15 @@ def neurons(weights: Weights, branches: Branches, point: Point, on_neurons: np.n
         score = np.sqrt(possible * (actual + 1e-3 * possible)) + 1e-9 * (split.under + split.over)
         is_open = activation.is_open(lower[own], upper[own])
         scores[own], points[own] = np.where(is_open, np.fmax(score, 0), -1), split.point
+        gains[own] = possible * is_open
+    reached = np.sort(gains, axis=0)[::-1].cumsum(axis=0)
+    needs = np.minimum((reached < -branches.estimate).sum(axis=0), (scores >= 0).sum(axis=0) // 2)
     best, each = np.empty((_CANDIDATES, scores.shape[1]), int), np.arange(scores.shape[1])
     for row in best:
         highest = scores.argmax(axis=0)
         row[:], scores[highest, each] = np.where(scores[highest, each] < 0, -1, highest), -1
     best = np.where(best < 0, best[0], best)
-    return branches._replace(candidates=best, points=points[best, each])
+    return branches._replace(candidates=best, points=points[best, each], needs=needs)
 
 
 def look_ahead(

@@ -27,6 +27,8 @@ _ATTACKED, _ATTACK_EVERY = 8, 12
 _HEADROOM = 1 / 64
 # After a branch that can neither close nor be divided, only the attack can still succeed.
 _MOST_TIES = 8
+# A tree is uneven, so its deepest branch may have this many times the splits of a full one's.
+_UNEVEN = 1.4
 
 
 class Tree:
@@ -59,6 +61,8 @@ class Tree:
             rivals = waiting[start : start + width]
             self._bound(self._roots(rivals), _ROOT, is_root=True)
             if self._open and until == math.inf and not self._by_features:
+                if self._is_out_of_reach():
+                    return
                 self._tighten_roots()
             while self._open:
                 if solver.allowance.spent > until or self._ties >= _MOST_TIES:
@@ -73,6 +77,12 @@ class Tree:
             domain = domain._replace(input_lower=None, input_upper=None)
         tuning = ascent.first_tuning(self._problem, whole, splits, cuts=True)
         return Branches(rivals, domain, splits, tuning)
+
+    def _is_out_of_reach(self) -> bool:
+        """Within a limit on work, which then is better not spent."""
+        allowance, each = self._solver.allowance, self._solver.cost(64, self._child.passes) / 64
+        depth = math.log2(max((allowance.work - allowance.spent) / each, 2))
+        return self._open[0].needs.max() > _UNEVEN * depth
 
     def _tighten_roots(self) -> None:
         """Unless that would cost more than all the work so far."""
