@@ -69,7 +69,6 @@ class Schedule(NamedTuple):
     rounds: Any
     first_rate: Any = 0.4
     last_rate: Any = 0.04
-    anchor_rate: Any = 1.0
 
     @property
     def passes(self) -> Any:
@@ -85,15 +84,24 @@ class Task(NamedTuple):
     splits: Splits
 
 
+class _Coefficients(NamedTuple):
+    multipliers: Multipliers
+    on_input: Any
+    on_neurons: Any
+    on_sides: tuple[Any, Any]
+    """The positive and the negative part of `on_neurons`, for the lines under and over."""
+    slopes: list[Any]
+    """Of each block's chosen lines."""
+    best_anchor: Any
+
+
 class _Pass(NamedTuple):
     bound: Any
-    multipliers: Multipliers
+    back: _Coefficients
     point: Point
-    on_neurons: Any
     gradients: tuple[Any, Any]
     """For the mixes and the pushes."""
     push_scales: Any
-    best_anchor: Any
 
 
 class _State(NamedTuple):
@@ -126,7 +134,7 @@ def ascend(task: Task, tuning: Tuning, schedule: Schedule, goal: Any, furthest: 
     """One pass, and then the schedule's rounds, until every bound is above the `goal`."""
     xp, lines = namespace(tuning.under), _lines(task, tuning.anchor)
     first = _pass(task, lines, tuning, furthest)
-    found = Found(first.bound, first.multipliers, tuning, first.point, first.on_neurons)
+    found = Found(first.bound, first.back.multipliers, tuning, first.point, first.back.on_neurons)
     zeros = jax.tree.map(xp.zeros_like, first.gradients)
     state = _climb(_State(0, tuning, zeros, zeros, found, None), first, first.push_scales, schedule)
 
@@ -134,18 +142,15 @@ def ascend(task: Task, tuning: Tuning, schedule: Schedule, goal: Any, furthest: 
         return (state.step < schedule.passes) & xp.any(state.found.bound <= goal)
 
     def one_round(state: _State) -> _State:
-        own, tuning = lines, state.tuning
-        if tuning.anchor is not None:
-            anchor = tuning.anchor + schedule.anchor_rate * (state.best_anchor - tuning.anchor)
-            own, state = _lines(task, anchor), state._replace(tuning=tuning._replace(anchor=anchor))
+        own = lines if (anchor := state.best_anchor) is None else _lines(task, anchor)
+        state = state._replace(tuning=state.tuning._replace(anchor=anchor))
 
         def one_step(state: _State) -> _State:
-            return _climb(
-                state, _pass(task, own, state.tuning, furthest), first.push_scales, schedule
-            )
+            last = _pass(task, own, state.tuning, furthest)
+            return _climb(state, last, first.push_scales, schedule)
 
-        last = state.step + STEPS_PER_ROUND
-        return repeat(lambda state: state.step < last, one_step, state)
+        end = state.step + STEPS_PER_ROUND
+        return repeat(lambda state: state.step < end, one_step, state)
 
     repeat = _while if xp is np else jax.lax.while_loop
     state = repeat(is_unfinished, one_round, state)
@@ -180,13 +185,31 @@ def _lines(task: Task, anchor: Any) -> tuple[Side, Side]:
 
 
 def _pass(task: Task, lines: tuple[Side, Side], tuning: Tuning, furthest: Furthest) -> _Pass:
+    """The bound is the objective's value, with the splits' costs, where its lines make it least."""
     (weights, domain, objective, splits), xp = task, namespace(tuning.under)
-    mixes, columns = (tuning.under, tuning.over), xp.arange(tuning.under.shape[1])
-    under, over = (
-        _plus(side.slope, m, side.more_slope) for side, m in zip(lines, mixes, strict=True)
-    )
-    pushed = _scattered(xp.zeros_like(tuning.under), splits, splits.sign * tuning.pushes)
+    back = _backward(task, lines, tuning)
+    t = _lowest_point(domain, back.on_input, furthest)
+    point, gains = _forward(weights, lines, tuning, back, t)
 
+    at_splits = splits.neuron, xp.arange(t.shape[1])
+    broken = splits.sign * (splits.edge - point.z[at_splits])
+    inner = partial(xp.einsum, "ij,ij->j")
+    bound = objective.constant + inner(objective.on_input, t) + inner(objective.on_neurons, point.e)
+    bound += inner(tuning.pushes, broken) - weights.noise[:, 0] @ abs(back.multipliers.on_rows)
+
+    sides = zip(back.on_sides, gains, strict=True)
+    gradients = sum(on * gain for on, gain in sides if gain is not None), broken
+    ranges = (weights.reach + weights.slack + _TINY)[splits.neuron, 0]
+    outweighs = abs(back.on_input).sum(axis=0) / ranges
+    push_scales = abs(back.on_neurons[at_splits]) + tuning.pushes + _LEAST_PUSH * outweighs
+    return _Pass(bound, back, point, gradients, push_scales)
+
+
+def _backward(task: Task, lines: tuple[Side, Side], tuning: Tuning) -> _Coefficients:
+    (weights, _, objective, splits), xp = task, namespace(tuning.under)
+    under = _plus(lines[0].slope, tuning.under, lines[0].more_slope)
+    over = _plus(lines[1].slope, tuning.over, lines[1].more_slope)
+    pushed = _scattered(xp.zeros_like(tuning.under), splits, splits.sign * tuning.pushes)
     on_neurons, slopes, on_rows = objective.on_neurons.copy(), list[Any](), list[Any]()
     for own, on_earlier, _ in reversed(weights.blocks):
         slopes.insert(0, over[own] + (on_neurons[own] > 0) * (under[own] - over[own]))
@@ -195,42 +218,35 @@ def _pass(task: Task, lines: tuple[Side, Side], tuning: Tuning, furthest: Furthe
     found = Multipliers(xp.concat(on_rows), anchor=tuning.anchor)
     on_input = weights.on_input.add_transposed(objective.on_input.copy(), found.on_rows)
     positive = xp.maximum(on_neurons, 0)
-    on_sides, best_anchor, distance = (positive, on_neurons - positive), None, None
+    on_sides, best_anchor = (positive, on_neurons - positive), None
     if tuning.anchor is not None:
-        cuts = zip(on_sides, mixes, lines, strict=True)
+        cuts = zip(on_sides, (tuning.under, tuning.over), lines, strict=True)
         price = -sum(on * m * s.per_distance for on, m, s in cuts if s.per_distance is not None)
         pull = weights.sizes.add_transposed(xp.zeros_like(on_input), price)
         # As far as it goes, the anchor then cancels each feature's coefficient.
         best_anchor = clip(on_input / (-_TINY - pull), -1, 1)
         on_input, found = on_input + tuning.anchor * pull, found._replace(on_distances=price)
+    return _Coefficients(found, on_input, on_neurons, on_sides, slopes, best_anchor)
 
-    t = _lowest_point(domain, on_input, furthest)
+
+def _forward(
+    weights: Weights, lines: tuple[Side, Side], tuning: Tuning, back: _Coefficients, t: Any
+) -> tuple[Point, list[Any]]:
+    """Along the chosen lines from t. With how far each side's line rises with its mix."""
+    xp, distance = namespace(t), None
     if tuning.anchor is not None:
         distance = weights.reach - weights.sizes.times(tuning.anchor * t)
     extras = [_plus(side.more_intercept, distance, side.per_distance) for side in lines]
-    under, over = map(_plus, (side.intercept for side in lines), mixes, extras)
-    intercept = over + (on_neurons > 0) * (under - over)
-    direct, inputs, e = weights.on_input.times(t) + weights.offset, [], on_neurons[:0]
-    for (own, on_earlier, _), slope in zip(weights.blocks, slopes, strict=True):
+    under = _plus(lines[0].intercept, tuning.under, extras[0])
+    over = _plus(lines[1].intercept, tuning.over, extras[1])
+    intercept = over + (back.on_neurons > 0) * (under - over)
+    direct, inputs, e = weights.on_input.times(t) + weights.offset, [], back.on_neurons[:0]
+    for (own, on_earlier, _), slope in zip(weights.blocks, back.slopes, strict=True):
         inputs.append(direct[own] + on_earlier.times(e) if len(e) else direct[own])
         e = xp.concat([e, slope * inputs[-1] + intercept[own]])
     z = xp.concat(inputs)
-
-    broken = splits.sign * (splits.edge - z[splits.neuron, columns])
-    inner = partial(xp.einsum, "ij,ij->j")
-    bound = objective.constant + inner(objective.on_input, t) + inner(objective.on_neurons, e)
-    bound += inner(tuning.pushes, broken) - weights.noise[:, 0] @ abs(found.on_rows)
     gains = [_plus(extra, z, side.more_slope) for extra, side in zip(extras, lines, strict=True)]
-    mix_gradient = sum(
-        on * gain for on, gain in zip(on_sides, gains, strict=True) if gain is not None
-    )
-    outweighs = (
-        abs(on_input).sum(axis=0) / (weights.reach + weights.slack + _TINY)[splits.neuron, 0]
-    )
-    push = abs(on_neurons[splits.neuron, columns]) + tuning.pushes + _LEAST_PUSH * outweighs
-    return _Pass(
-        bound, found, Point(t, z, e), on_neurons, (mix_gradient, broken), push, best_anchor
-    )
+    return Point(t, z, e), gains
 
 
 def _lowest_point(domain: Domain, on_input: Any, furthest: Furthest) -> Any:
@@ -249,13 +265,13 @@ def _climb(state: _State, last: _Pass, push_scales: Any, schedule: Schedule) -> 
     def better(new: Any, old: Any) -> Any:
         return new if xp is np and is_better.all() else xp.where(is_better, new, old)
 
-    latest = 1 / (step + 1) + (step >= 3) * (_LATEST - 1 / (step + 1))
+    latest = xp.maximum(1 / xp.float32(step + 1), _LATEST)
     found = Found(
         better(last.bound, best.bound),
-        jax.tree.map(better, last.multipliers, best.multipliers),
+        jax.tree.map(better, last.back.multipliers, best.multipliers),
         best.tuning._replace(pushes=better(tuning.pushes, best.tuning.pushes)),
         jax.tree.map(lambda new, mean: mean + latest * (new - mean), last.point, best.point),
-        last.on_neurons,
+        last.back.on_neurons,
     )
     means = jax.tree.map(lambda mean, g: _MOMENTUM * mean + g, state.means, last.gradients)
     sizes = jax.tree.map(lambda size, g: _MEMORY * size + abs(g), state.sizes, last.gradients)
@@ -263,13 +279,13 @@ def _climb(state: _State, last: _Pass, push_scales: Any, schedule: Schedule) -> 
     rate = schedule.first_rate * (schedule.last_rate / schedule.first_rate) ** progress
     rate *= _weight(_MEMORY, step) / _weight(_MOMENTUM, step)
     mix, push = jax.tree.map(lambda mean, size: rate * mean / (size + _TINY), means, sizes)
-    under = mix * (last.on_neurons > 0)
+    under = mix * (last.back.on_neurons > 0)
     tuning = tuning._replace(
         under=clip(tuning.under + under, 0, 1),
         over=clip(tuning.over + (mix - under), 0, 1),
         pushes=xp.maximum(tuning.pushes + push_scales * push, 0),
     )
-    return _State(step + 1, tuning, means, sizes, found, last.best_anchor)
+    return _State(step + 1, tuning, means, sizes, found, last.back.best_anchor)
 
 
 def _weight(decay: float, step: Any) -> Any:

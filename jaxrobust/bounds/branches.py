@@ -19,10 +19,10 @@ class Branches(NamedTuple):
     tuning: Tuning
     estimate: Any = None
     """Its latest bound, which may not have been checked."""
-    candidates: Any = None
-    """What to divide, best first: neurons, or else one feature. -1 is nothing."""
-    points: Any = None
-    """Where to divide each."""
+    choice: Any = None
+    """The neuron or the feature to divide next; -1 if there is none."""
+    point: Any = None
+    """Where to divide it."""
     needs: Any = None
     """A guess at how many more splits would close it."""
 
@@ -30,13 +30,11 @@ class Branches(NamedTuple):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in jax.tree.leaves(self))
 
-    def split(self, choice: np.ndarray) -> "Branches":
-        """Both sides of each one's chosen neuron."""
-        chosen = choice, np.arange(len(choice))
-        neurons, points, children = self.candidates[chosen], self.points[chosen], self._doubled()
-        _divide(children.domain.lower, children.domain.upper, neurons, points)
-        signs = np.array([1, -1], np.float32).repeat(len(choice))
-        new = np.tile(np.int32(neurons), 2), signs, np.tile(points, 2)
+    def split(self) -> "Branches":
+        """Both sides of each one's neuron."""
+        children, signs = self._doubled(), np.array([1, -1], np.float32).repeat(len(self.rival))
+        _divide(children.domain.lower, children.domain.upper, self.choice, self.point)
+        new = np.tile(np.int32(self.choice), 2), signs, np.tile(self.point, 2)
         splits = Splits(*map(np.vstack, zip(children.splits, new, strict=True)))
         pushes = np.vstack([children.tuning.pushes, 0 * signs])
         return children._replace(splits=splits, tuning=children.tuning._replace(pushes=pushes))
@@ -45,11 +43,11 @@ class Branches(NamedTuple):
         """Both sides of each one's feature."""
         children = self._doubled()
         box = children.domain.input_lower, children.domain.input_upper
-        _divide(*box, self.candidates[0], self.points[0])
+        _divide(*box, self.choice, self.point)
         return children
 
     def _doubled(self) -> "Branches":
-        kept = self._replace(estimate=None, candidates=None, points=None, needs=None)
+        kept = self._replace(estimate=None, choice=None, point=None, needs=None)
         return jax.tree.map(lambda part: np.concatenate([part, part], axis=-1), kept)
 
 

@@ -65,15 +65,14 @@ class Attempt:
     ) -> None:
         self._network, self._head, self._region = network, head, region
         self._y, self._allowance, count = y, allowance, network.layers[-1].size
-        self._rivals, classes = (
-            np.delete(np.arange(count), y),
-            sparse.eye_array(count, format="csr"),
-        )
-        self._leads = classes[:, np.full(count - 1, y)] - classes[:, self._rivals]
+        rivals, classes = np.delete(np.arange(count), y), sparse.eye_array(count, format="csr")
+        self._leads = classes[:, np.full(count - 1, y)] - classes[:, rivals]
         self._logits = sparse.hstack([classes, -classes], format="csr")
         self._floors, self._ends = np.full(count - 1, -np.inf), np.full(2 * count, -np.inf)
         self._intervals: dict[Layer, Ends] = {}
-        self._stop_early, self._put_off, self.branches = True, 0.0, 0
+        self._stop_early, self.branches = True, 0
+        self._put_off = 0.0
+        """The work of the inner intervals that the latest fold did not optimise."""
 
     @property
     def known(self) -> Known:

@@ -18,7 +18,6 @@ LARGEST = 2.0**50
 FOLDED = DUST * LARGEST
 """What a product may lose if XLA first multiplies several constant factors, and that underflows."""
 
-
 APPROXIMATION = 2.0**-16
 """Each platform has its own versions of functions such as exp. All are far closer than this."""
 

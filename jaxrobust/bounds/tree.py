@@ -14,11 +14,12 @@ from jaxrobust.bounds.ascent import Found, Point, Schedule
 from jaxrobust.bounds.branches import Branches, joined
 from jaxrobust.bounds.descent import descend
 from jaxrobust.bounds.problem import Domain, Objective, Rows
-from jaxrobust.bounds.solver import INNER, ONE_PASS, Solver, columns, domain_columns
+from jaxrobust.bounds.solver import INNER, Solver, columns, domain_columns
 
-_ROOT, _UNSPLITTABLE = Schedule(8), Schedule(30, 0.15, 0.002, 0.5)
-# A child starts from its parent's multipliers. In a ball they take longer to settle.
-_CHILD, _CHILD_IN_BALL = Schedule(2, 0.15, 0.07, 0.5), Schedule(6, 0.15, 0.07)
+_ROOT, _UNSPLITTABLE = Schedule(8), Schedule(30, 0.15, 0.002)
+# A child starts from its parent's multipliers. In a ball they take longer to settle, and with few
+# neurons each split moves them far, while steps cost little.
+_CHILD, _UNSETTLED_CHILD, _FEW_NEURONS = Schedule(2, 0.08, 0.04), Schedule(12, 0.3, 0.02), 64
 # With no more features than this that can move, halving them closes branches soonest.
 _FEW_FEATURES, _FEW_FEATURES_IN_BALL = 8, 3
 # The attack starts from this many branches, in the first batch and then in one of so many.
@@ -50,7 +51,9 @@ class Tree:
         """For each rival, the least bound among the branches that are no longer open."""
         is_box, moving = self._problem.region.threat.is_box, self._problem.region.radius > 0
         self._by_features = moving.sum() <= (_FEW_FEATURES if is_box else _FEW_FEATURES_IN_BALL)
-        self._child = _CHILD if is_box else _CHILD_IN_BALL
+        self._child = (
+            _CHILD if is_box and self._problem.neurons > _FEW_NEURONS else _UNSETTLED_CHILD
+        )
         self._open = list[Branches]()
         self._batches = self._ties = self.count = 0
 
@@ -138,7 +141,7 @@ class Tree:
         if self._by_features:
             self._open.append(choosing.feature(weights, branches, objective.on_input, on_neurons))
         else:
-            self._open.append(choosing.neurons(weights, branches, point, on_neurons))
+            self._open.append(choosing.neuron(weights, branches, point, on_neurons))
         each = self._open[-1].nbytes / len(branches.rival)
         self._solver.allowance.hold(branches=each * sum(len(part.rival) for part in self._open))
 
@@ -153,7 +156,7 @@ class Tree:
         return columns(branches, slice(-count, None))
 
     def _expand(self, parents: Branches) -> None:
-        is_whole = parents.candidates[0] < 0
+        is_whole = parents.choice < 0
         for place in np.flatnonzero(is_whole):
             self._finish(columns(parents, [place]))
         if is_whole.all():
@@ -163,10 +166,7 @@ class Tree:
             children = parents.halved()
             children = columns(children, ~tightening.every_block(self._solver, children.domain))
         else:
-            choice = choosing.look_ahead(
-                parents, self._goal, lambda b: self._search(b, ONE_PASS)[1].bound
-            )
-            children = parents.split(choice)
+            children = parents.split()
         if len(children.rival):
             self._bound(children, self._child)
 

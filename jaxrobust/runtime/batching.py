@@ -23,7 +23,7 @@ from jaxrobust.runtime import devices, timing
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
 _BATCHES_IN_FLIGHT = 2
 # More Python threads than this mostly wait for each other, so further cores go to BLAS.
-_MOST_THREADS = 4
+_MOST_THREADS = 2
 # One hard example should not leave the other threads idle.
 _FAR_AHEAD = 512
 # How many values a batch's widest layer may hold: within a CPU's cache, or a device's memory.

@@ -88,6 +88,8 @@ class Threat(ABC):
             return next(base for base in cls.__mro__ if method in vars(base))
 
         jax.tree_util.register_pytree_node(cls, flatten, rebuild)
+        if "worst_drop" in vars(cls) and "is_box" not in vars(cls):
+            cls.is_box = False  # Bounds would not ask a box.
         shapers = [base for base in cls.__mro__ if _SHAPING & vars(base).keys()]
         for claim in _CLAIMS:
             if not all(shaper in author(claim).__mro__ for shaper in shapers):

@@ -106,6 +106,35 @@ def test_branches_lead_to_a_needle_that_gradients_miss(features):
     assert_evidence_holds(found, jrb.as_model(net), x, [1], threat)
 
 
+def test_a_subclass_of_a_box_has_its_own_worst_drop_used():
+    class Brighter(jrb.Linf):
+        def project(self, x_adv, x):
+            return jnp.clip(x_adv, x, x + self.eps)
+
+        def limits(self, x):
+            return self.eps_for(x)
+
+        def worst_drop(self, gradient, x):
+            return (jnp.maximum(-gradient, 0) * self.eps_for(x)).sum()
+
+    found = verify(lambda x: x[:, 0] - 0.5, [[0.55], [0.45]], [1, 0], Brighter(0.1))
+    assert (found.certified.tolist(), found.broken.tolist()) == ([True, False], [False, True])
+
+
+def test_an_interrupt_keeps_what_was_decided(monkeypatch):
+    def decide(prover, row, *rest):
+        if row == 2:
+            raise KeyboardInterrupt
+        return original(prover, row, *rest)
+
+    original = complete.Prover._decide
+    monkeypatch.setattr(complete.Prover, "_decide", decide)
+    with pytest.raises(jrb.Interrupted) as stopped:
+        verify(lambda x: x[:, 0] - 0.5, [[0.9], [0.55], [0.8]], [1, 1, 1], jrb.Linf(0.1))
+    assert stopped.value.finished.tolist() == [True, True, False]
+    assert stopped.value.partial.undecided.tolist() == [False, False, True]
+
+
 class TestLimits:
     MODEL, X, THREAT = mlp([20, 24, 24, 3], seed=2), uniform(12, 20), jrb.Linf(0.11)
 
@@ -159,8 +188,8 @@ def test_a_tie_within_rounding_is_left_undecided_at_once():
 def test_branching_goes_on_until_the_lead_survives_the_head():
     def lead(x):
         return (
-            jax.nn.relu(x[:, :6] - x[:, 6:]).sum(axis=1)
-            - jax.nn.relu(x[:, :6] - x[:, 6:] - 1e-3).sum(axis=1)
+            jax.nn.relu(x[:, :3] - x[:, 9:]).sum(axis=1)
+            - jax.nn.relu(x[:, :3] - x[:, 9:] - 1e-3).sum(axis=1)
             + 0.1
         )
 
