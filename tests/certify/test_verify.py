@@ -42,7 +42,7 @@ def against_the_exact_distance(sizes, norm, seeds, gap):
         )
         x, y, reachable = x.repeat(2, axis=0), y.repeat(2), np.isfinite(exact).repeat(2)
         eps = np.where(reachable, np.outer(exact, [1 - gap, 1 + gap]).ravel(), sizes[0])
-        found, is_over = verify(model, x, y, norm(eps), 20), reachable & [False, True] * 2
+        found, is_over = verify(model, x, y, norm(eps), 60), reachable & [False, True] * 2
         np.testing.assert_array_equal(found.broken, is_over, f"seed {seed}")
         np.testing.assert_array_equal(found.certified, ~is_over, f"seed {seed}")
         assert_evidence_holds(found, model, x, y, norm(eps))
@@ -55,10 +55,10 @@ def against_the_exact_distance(sizes, norm, seeds, gap):
     ("sizes", "norm", "gap"),
     [
         ([2, 10, 10, 3], jrb.Linf, 0.002),
-        ([5, 8, 8, 8, 2], jrb.Linf, 0.002),
         ([16, 10, 10, 3], jrb.Linf, 0.002),
-        ([3, 10, 10, 3], jrb.L1, 0.01),
-        ([12, 8, 8, 2], jrb.L1, 0.01),
+        pytest.param([5, 8, 8, 8, 2], jrb.Linf, 0.002, marks=pytest.mark.slow),
+        pytest.param([3, 10, 10, 3], jrb.L1, 0.01, marks=pytest.mark.slow),
+        pytest.param([12, 8, 8, 2], jrb.L1, 0.01, marks=pytest.mark.slow),
     ],
     ids=str,
 )
