@@ -218,5 +218,5 @@ def test_a_verdict_does_not_follow_from_the_name_of_its_stage(plain, tmp_path, m
     for resume in False, True:
         renamed = jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=resume)
         np.testing.assert_array_equal(renamed.verdicts, plain.verdicts)
-        np.testing.assert_array_equal(renamed.stage == "Square", plain.certified)
+        np.testing.assert_array_equal(renamed.stage == "Square", plain.stage == "bounds")
         assert not renamed.masking_signs

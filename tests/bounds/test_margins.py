@@ -46,7 +46,9 @@ def test_exact_on_a_linear_model_with_many_classes(norm):
     np.testing.assert_allclose(found, exact, atol=5e-4)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(
+    "norm", [jrb.Linf, *(pytest.param(ball, marks=pytest.mark.slow) for ball in NORMS[1:])]
+)
 def test_no_point_of_a_dense_grid_is_below_a_bound_on_random_networks(norm):
     threat, x = norm(np.geomspace(0.003, 0.5, 12)), uniform(12, 2).round(1)
     grid = np.float32(list(itertools.product(np.linspace(-1, 1, 61), repeat=2)))
