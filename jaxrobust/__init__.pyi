@@ -30,6 +30,7 @@ from .models import as_model as as_model
 from .models import with_normalization as with_normalization
 from .runtime import accuracy as accuracy
 from .runtime import predict as predict
+from .runtime import round_to_8_bits as round_to_8_bits
 from .runtime import run_attack as run_attack
 from .threats import L1 as L1
 from .threats import L2 as L2

@@ -1,7 +1,7 @@
 """The errors that jaxrobust raises on purpose, and checks on scalar settings."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
@@ -56,6 +56,12 @@ class ProcessLost(JaxRobustError):
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Users' names for a message, with the middle of a long list left out."""
+    shown = [repr(name) for name in names]
+    return ", ".join(shown if len(shown) <= most else [*shown[: most - 2], "...", shown[-1]])
 
 
 @contextmanager

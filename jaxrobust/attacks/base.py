@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import jax
@@ -30,7 +30,7 @@ from jaxrobust.core.shapes import (
 )
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
-from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits
+from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits, ready
 from jaxrobust.models.searchable import Searchable, searchable
 from jaxrobust.threats import Threat, Units, check_finite_eps, check_inputs, check_threat, is_in_box
 
@@ -57,6 +57,8 @@ class AttackResult(Summarised):
     """The norm of `x_adv - x` on success, and infinity on failure."""
     queries: Integer[Array | np.ndarray, " batch"]
     """The search's evaluations of the model, without the two that check its result."""
+    labelled: bool = field(default=True, kw_only=True, metadata={"static": True})
+    """False if `y` was None. The figures then measure stability, not accuracy."""
 
     @property
     def robust_accuracy(self) -> float:
@@ -149,7 +151,7 @@ class Attack(ABC):
         self,
         model: ModelLike,
         x: InputsLike,
-        y: TargetLike,
+        y: TargetLike | None,
         threat: Threat,
         *,
         key: RandomKey | None = None,
@@ -160,14 +162,15 @@ class Attack(ABC):
         The arguments are those of `run_attack`, which also checks the model and makes batches.
         `key` defaults to that of seed 0.
         """
-        model = searchable(as_model(model))
         if is_traced((x, threat)):
             check_threat(threat, jnp.asarray(x).shape)
         else:
             x = check_inputs(x, threat)
-        x = jnp.asarray(x, jnp.float32)
+        x, labelled = jnp.asarray(x, jnp.float32), y is not None
+        model = searchable(ready(as_model(model), x))
         self.check(threat, targeted=target is not None)
         classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
+        y = y if labelled else jax.jit(exact_logits)(model, x).argmax(axis=1)
         y = _labels(y, len(x), classes, check_labels)
         if target is not None:
             target = _labels(target, len(x), classes, check_target)
@@ -176,6 +179,7 @@ class Attack(ABC):
         if self.needs_gradients:
             masking.refuse_disconnected(model, x)
         result, flat = solve(self, model, x, y, target, threat, keys)
+        result = replace(result, labelled=labelled)
         if not self.needs_gradients:
             return result
         if is_traced(flat):
@@ -239,7 +243,7 @@ def solve(
 def _voided(result: AttackResult, rows: Array) -> AttackResult:
     x_adv = jnp.where(per_row(rows, result.x_adv), jnp.nan, result.x_adv)
     distance = jnp.where(rows, jnp.nan, result.distance)
-    return AttackResult(x_adv, result.success | rows, distance, result.queries)
+    return replace(result, x_adv=x_adv, success=result.success | rows, distance=distance)
 
 
 def _labels(labels: Any, count: int, classes: int, check: Callable[..., Any]) -> Array:

@@ -17,7 +17,7 @@ from jaxrobust.auditing.result import Audit
 from jaxrobust.auditing.run import Run
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_choice, check_count
-from jaxrobust.models import ModelLike
+from jaxrobust.models import ModelLike, as_model
 from jaxrobust.runtime import PathLike, Task, timing
 from jaxrobust.runtime.files import claimed_checkpoint
 from jaxrobust.threats import Threat, check_finite_eps
@@ -28,13 +28,13 @@ _SECONDS_TO_START = 15
 
 @overload
 def audit(
-    model: ModelLike, x: InputsLike, y: LabelsLike, threat: Threat, seed: int = 0, **options: Any
+    model: ModelLike, x: InputsLike, y: LabelsLike | None, threat: Threat, seed: int = 0, **options: Any
 ) -> Audit: ...
 @overload
 def audit(
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Sequence[Threat],
     seed: int = 0,
     **options: Any,
@@ -42,7 +42,7 @@ def audit(
 def audit(  # type: ignore[misc]
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat | Sequence[Threat],
     seed: int = 0,
     *,
@@ -65,7 +65,7 @@ def audit(  # type: ignore[misc]
     Args:
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
-        y: Their labels.
+        y: Their labels. With None the model's predictions stand in, which measures stability.
         threat: Where an attacker may move each input, such as `Linf(0.1)`. A list of threats, such
             as one for each of several eps, gives a list of audits that have shared their work.
         seed: Each example's draws come from this and its row.
@@ -135,6 +135,7 @@ def _ledgers(
     model: ModelLike, x: Any, y: Any, threats: list[Threat], seed: int, batch_size: int | None
 ) -> list[Ledger]:
     ledgers: list[Ledger] = []
+    model = as_model(model)  # Once, since a PyTorch module is exported for each wrapping.
     for threat in threats:
         task = Task.of(model, x, y, threat, seed=seed).afresh()
         check_finite_eps(threat, "an audit")

@@ -12,7 +12,7 @@ from jaxrobust.auditing.proving import Proving
 from jaxrobust.auditing.result import MISCLASSIFIED, Audit
 from jaxrobust.auditing.search import Search
 from jaxrobust.errors import InputError
-from jaxrobust.runtime import Task
+from jaxrobust.runtime import Task, chance_hint
 
 EffortName = Literal["quick", "standard", "thorough"]
 
@@ -83,6 +83,9 @@ class Plan:
             without_gradients=ledger.without_gradients,
             false_gradient=self._search.false_gradient,
             cut_short=tuple(s.method.name for s in self.steps if not (s.is_finished or is_idle)),
+            labelled=task.labelled,
+            proofs_sought=any(step.proves for step in self.steps),
+            hint=chance_hint(ledger.logits, task.y) if task.labelled else "",
         )
 
 

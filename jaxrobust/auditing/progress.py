@@ -71,16 +71,17 @@ class ProgressFile:
 
     def _load(self) -> None:
         metadata = read_metadata(self._path, _METADATA_KEY, FORMAT_VERSION, "audit")
-        for name, value in self._subject.items():
-            if metadata.get(name) != value:
-                raise InputError(
-                    f"cannot resume {self._path}: it is an audit with different {name}"
-                )
-        arrays = safetensors.numpy.load_file(self._path)
         same = {name: metadata.get(name) == value for name, value in self._code.items()}
-        if not identity.behaves_as_stored(self._first, arrays) or (
-            same["software"] and not same["computation"]
-        ):
+        differing = [name for name, value in self._subject.items() if metadata.get(name) != value]
+        arrays = safetensors.numpy.load_file(self._path)
+        is_comparable = set(differing) <= {"weights"}
+        behaves = is_comparable and identity.behaves_as_stored(self._first, arrays)
+        # Other software may count other arrays as weights, and none of its proofs is kept.
+        if differing and (same["software"] or not behaves):
+            raise InputError(
+                f"cannot resume {self._path}: it is an audit with different {differing[0]}"
+            )
+        if not behaves or (same["software"] and not same["computation"]):
             raise InputError(f"cannot resume {self._path}: it is of a different model or threat")
         if same["software"]:
             begun_with, rank = metadata["effort"], list[str](EFFORTS).index

@@ -25,7 +25,7 @@ class Audit(Summarised):
     threat: Threat
     seed: int
     y: Integer[np.ndarray, " batch"]
-    """The labels."""
+    """The labels, or without any the model's predictions."""
     stage: Shaped[np.ndarray, " batch"]
     """What decided each example: "clean", "bounds", "branching", an attack's name, or ""."""
     x_adv: Float[np.ndarray, " batch *features"]
@@ -44,6 +44,14 @@ class Audit(Summarised):
     """With a gradient that does not explain how the model's output changes nearby."""
     cut_short: tuple[str, ...] = ()
     """The work that `seconds` left unfinished. The bracket still holds, but is wider for it."""
+    labelled: bool = True
+    """False if `y` was None. The figures then measure stability, not accuracy."""
+    proofs_sought: bool = True
+    """False with `prove=False`."""
+    hint: str = ""
+    """What to check, if clean accuracy is near chance."""
+    eps_text: str | None = None
+    """eps as the user wrote it, such as "2/255"."""
 
     @property
     def misclassified(self) -> Bool[np.ndarray, " batch"]:
@@ -90,18 +98,22 @@ class Audit(Summarised):
         return signs
 
     def summary(self) -> dict[str, Any]:
-        """Plain values, ready for JSON."""
+        """Plain values, ready for JSON. Without labels no key speaks of accuracy."""
+        measure = "accuracy" if self.labelled else "stability"
+        clean = {"clean_accuracy": float((~self.misclassified).mean())} if self.labelled else {}
         return {
             "examples": len(self.y),
-            "clean_accuracy": float((~self.misclassified).mean()),
-            "certified_accuracy": self.bracket[0],
-            "unbroken_accuracy": self.bracket[1],
+            "measures": measure,
+            **clean,
+            f"certified_{measure}": self.bracket[0],
+            f"unbroken_{measure}": self.bracket[1],
             "population_bracket_95": list(self.population_bracket()),
             **{name: int((self.verdicts == name).sum()) for name in VERDICTS},
             "decided_by": dict(Counter(self.stage[~self.undecided].tolist()).most_common()),
             "masking_signs": self.masking_signs,
             "cut_short": list(self.cut_short),
             "notes": list(self.notes),
+            "hint": self.hint or None,
         }
 
     def headline(self) -> str:
@@ -113,14 +125,18 @@ class Audit(Summarised):
         """The same for what the attacks show alone."""
         return f"At most {outwards(*self.bracket)[1]} {self._claim()}"
 
+    def limit(self) -> str:
+        """The threat's eps in words, such as "2/255"."""
+        eps = self.threat.aligned(self.x_adv.shape).eps
+        own = f"each {'feature' if eps.ndim > 1 else 'one'}'s own eps"
+        return self.eps_text or (own if eps.ndim else written(float(eps)))
+
     def _claim(self) -> str:
         norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
-        eps = self.threat.aligned(self.x_adv.shape).eps
-        owner = "feature" if eps.ndim > 1 else "one"
-        eps = f"each {owner}'s own eps" if eps.ndim else f"{eps:.4g}"
+        holds = "stay correct" if self.labelled else "keep their prediction"
         return (
             f"of these {len(self.y):,} examples "
-            f"stay correct under every {norm} perturbation up to {eps}."
+            f"{holds} under every {norm} perturbation up to {self.limit()}."
         )
 
     def _lines(self) -> list[str]:
@@ -137,7 +153,15 @@ class Audit(Summarised):
             f"On new data like this, with 95% confidence: between {lower:.1%} and {upper:.1%}.",
             *(f"Sign of masked gradients: {sign}" for sign in self.masking_signs),
             *self.notes,
+            *filter(None, [self.hint]),
         ]
+
+
+def written(eps: float) -> str:
+    """As it was most likely typed: 0.1 as that, and 0.00784314 as 2/255."""
+    short, levels = f"{eps:.4g}", f"{eps * 255:.3g}"
+    is_short, is_in_levels = np.float32([float(short), float(levels) / 255]) == np.float32(eps)
+    return f"{levels}/255" if is_in_levels and not is_short else short
 
 
 def outwards(lower: float, upper: float) -> tuple[str, str]:

@@ -27,7 +27,7 @@ _TRANSFER_TRAIN_STEPS = 1000
 def square_attack(
     teacher: TeacherFunction,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     max_queries: int = 1000,
     seed: int = 0,
@@ -58,7 +58,7 @@ def square_attack(
 def transfer_attack(
     teacher: TeacherFunction,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     holdout: HoldoutLike | None,
     seed: int = 0,

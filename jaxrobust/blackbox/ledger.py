@@ -53,7 +53,9 @@ class Ledger:
         self.x, self.threat, self.terms = check_inputs(x, threat), threat, terms
         check_finite_eps(threat, "a query attack")
         count, self.key = len(self.x), jax.random.key(terms.seed)
-        self.y = check_labels(y, count, terms.num_classes)
+        # Without labels, each target's first answer takes the place of its zero.
+        self.labelled = y is not None
+        self.y = check_labels(np.zeros(count) if y is None else y, count, terms.num_classes)
         self.target = check_target(target, count, terms.num_classes)
         self.goal = self.y if self.target is None else self.target
         least_classes = int(max(self.y.max(initial=0), self.goal.max(initial=0))) + 1
@@ -146,6 +148,7 @@ class Ledger:
             students=self.students,
             diagnostics=self.diagnostics,
             complete=complete,
+            labelled=self.labelled,
         )
 
     def _ask_once(self, rows: np.ndarray, x: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -154,6 +157,8 @@ class Ledger:
         np.add.at(self.queries, rows, 1)
         self.bar.update(len(rows))
         logits, predicted = self.teacher(x)
+        if not self.labelled:
+            self.y[rows[is_clean]] = predicted[is_clean]
         target = None if self.target is None else self.target[rows]
         fooled, gains = meets_goal(predicted, self.y[rows], target), self._gains(rows, logits)
         for i in np.flatnonzero(~np.isnan(logits).any(axis=1)):

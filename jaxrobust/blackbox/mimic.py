@@ -24,7 +24,7 @@ class Method(Protocol):
 def model_mimic(
     teacher: TeacherFunction,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     holdout: HoldoutLike | None = None,
     max_queries: int = 100,
@@ -45,8 +45,9 @@ def model_mimic(
 
     Args:
         teacher: From a float32 NumPy batch to logits, probabilities or labels. Never traced.
+            A PyTorch module serves as it is.
         x: The inputs to attack.
-        y: Their labels.
+        y: Their labels. With None the model's predictions stand in, which measures stability.
         threat: Where an attacker may move each input, such as `Linf(0.1)`.
         holdout: Unlabelled inputs, each sent once, to give the student a start.
         max_queries: The most rows sent for each target, its clean input included.

@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrobust.blackbox.results import TeacherError
+from jaxrobust.core.checks import from_tensor
 from jaxrobust.errors import InputError, check_choice, check_count
+from jaxrobust.models import is_pytorch
 
 Outputs = Literal["auto", "logits", "probabilities", "labels"]
 TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any]
@@ -31,12 +33,16 @@ class Teacher:
         check_choice("outputs", outputs, get_args(Outputs))
         if classes is not None:
             check_count("num_classes", classes, max(least, 2))
+        if is_pytorch(fn):
+            from jaxrobust.models.pytorch.modules import Snapshot
+
+            fn = Snapshot(fn).answer
         self.fn, self.outputs, self.classes, self.least_classes = fn, outputs, classes, least
 
     def __call__(self, batch: np.ndarray) -> Answers:
         try:
             # A copy, since the teacher may write to it.
-            values = np.array(self.fn(batch.copy()))
+            values = np.array(from_tensor(self.fn(batch.copy())))
         except Exception as error:
             raise TeacherError(f"the teacher raised {type(error).__name__}: {error}") from error
         if values.ndim not in (1, 2) or len(values) != len(batch) or not values.size:

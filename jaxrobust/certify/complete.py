@@ -47,7 +47,7 @@ class Verification(BoundCertificate):
 def verify(
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     seconds: float | None = 5.0,
     *,
@@ -63,7 +63,7 @@ def verify(
     Args:
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
-        y: Their labels.
+        y: Their labels. With None the model's predictions stand in, which measures stability.
         threat: Where an attacker may move each input, such as `Linf(0.1)`.
         seconds: For each example, after which it is undecided. None sets no limit.
         memory: The same in bytes, for an example's matrices and open branches.
@@ -90,7 +90,7 @@ def verify(
     prover, count = Prover(task), len(task.x)
     certified, broken, finished = np.zeros((3, count), bool)
     margin, branches = np.full(count, -np.inf, np.float32), np.zeros(count, int)
-    result = Verification(certified, margin, broken, task.x.copy(), branches)
+    result = Verification(certified, margin, broken, task.x.copy(), branches, labelled=task.labelled)
     with keeping(lambda: (result, finished)), timing.meanwhile([prover.warm_up]):
         attacked = task.attack_survivors(_FIRST_ATTACK, lambda _: np.arange(count), None, progress)
         for _, rows, found, _ in attacked:

@@ -1,6 +1,6 @@
 """Prove that no perturbation in a threat changes a prediction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 import numpy as np
@@ -24,6 +24,8 @@ class BoundCertificate(Summarised):
     """The label wins everywhere in the ball and the box."""
     margin: Float[np.ndarray, " batch"]
     """A lower bound on its lead there, after the allowance for rounding; -inf if none is known."""
+    labelled: bool = field(default=True, kw_only=True)
+    """False if `y` was None. The figures then measure stability, not accuracy."""
 
     @property
     def certified_accuracy(self) -> float:
@@ -37,7 +39,7 @@ class BoundCertificate(Summarised):
 def bounds(
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     method: Method = "alpha-crown",
     *,
@@ -56,7 +58,7 @@ def bounds(
     Args:
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
-        y: Their labels.
+        y: Their labels. With None the model's predictions stand in, which measures stability.
         threat: Where an attacker may move each input, such as `Linf(0.1)`.
         method: The strongest to try: "ibp", "crown" or "alpha-crown".
         steps: Optimisation steps for each class that is left open.
@@ -83,7 +85,8 @@ def bounds(
     task = Task.of(model, x, y, threat).afresh()
     check_finite_eps(threat, "a certificate")
     prover, effort, count = Prover(task), Effort(method, steps, neurons, stop_early), len(task.x)
-    result = BoundCertificate(np.zeros(count, bool), np.full(count, -np.inf, np.float32))
+    margins = np.full(count, -np.inf, np.float32)
+    result = BoundCertificate(np.zeros(count, bool), margins, labelled=task.labelled)
     finished = np.zeros(count, bool)
     with keeping(lambda: (result, finished)):
         for row, (margin, *_) in prover.outcomes(np.arange(count), effort, progress):

@@ -41,7 +41,7 @@ class RiskCertificate(ProbabilisticCertificate):
         _require_samples(self.samples, float(np.asarray(risk).min()), self.input_alpha)
         return self.risk_bound < np.asarray(risk)[..., None]
 
-    def certified_accuracy(self, y: LabelsLike, risk: Numbers) -> Shares:
+    def certified_accuracy(self, y: LabelsLike | None, risk: Numbers) -> Shares:
         """The share of inputs that are correct and certified, for one risk or for each of many."""
         return self._share(y, self.certified(risk))
 

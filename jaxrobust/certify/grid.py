@@ -10,7 +10,7 @@ from jaxrobust.core.checks import check_batch, check_labels
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import check_count
 from jaxrobust.models import Model, ModelLike, exact_logits, top_class
-from jaxrobust.runtime import check_model, devices, placed_model, predict
+from jaxrobust.runtime import devices, placed_model, predict
 from jaxrobust.runtime.batching import batch_size_for, map_batches
 from jaxrobust.transforms import Transform, checked_transform
 from jaxrobust.transforms.distributions import TransformLike
@@ -19,7 +19,7 @@ from jaxrobust.transforms.distributions import TransformLike
 def empirical_robust_accuracy(
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     transform: TransformLike,
     points: int = 21,
     *,
@@ -28,19 +28,22 @@ def empirical_robust_accuracy(
     """The share of inputs that are correct as they are and at every point of the grid.
 
     The grid has `points` values of each parameter. Nothing is known between them, so this is an
-    upper bound on accuracy in the worst case.
+    upper bound on accuracy in the worst case. With `y` None it is one on stability.
     """
     check_count("points", points, 2)
-    model, x = placed_model(model), check_batch(x)
-    transform = checked_transform(transform, x)
-    grid, y = transform.grid(points), check_labels(y, len(x), check_model(model, x))
+    x = check_batch(x)
+    model = placed_model(model, x)
+    channels_first = model.card.has_channels_first(x.shape)
+    transform = checked_transform(transform, x, channels_first=channels_first)
+    grid, clean = transform.grid(points), predict(model, x, batch_size=batch_size)
+    y = clean.argmax(axis=1) if y is None else check_labels(y, *clean.shape)
     size = batch_size_for(model, x, len(jax.tree.leaves(grid)[0]), batch_size)
 
     def survives(one: np.ndarray, label: int) -> bool:
         logits = map_batches(lambda p: _logits((model, transform, one), p), grid, size, "", False)
         return bool((top_class(logits, strict=True) == label).all())
 
-    correct = np.flatnonzero(top_class(predict(model, x, batch_size=batch_size), strict=True) == y)
+    correct = np.flatnonzero(top_class(clean, strict=True) == y)
     return sum(survives(x[row], y[row]) for row in correct) / len(x) if len(x) else float("nan")
 
 

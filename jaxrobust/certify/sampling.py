@@ -56,8 +56,8 @@ class ProbabilisticCertificate(Summarised):
         return f"With confidence {100 * self.confidence:.10g}% {scope}: {claim}"
 
     def _share(self, y: Any, holds: np.ndarray) -> Shares:
-        """The share of inputs, along the last axis of `holds`, that are also correct."""
-        correct = self.prediction == check_labels(y, len(self.prediction))
+        """The share of inputs, along the last axis, that hold and are also correct if `y` tells."""
+        correct = True if y is None else self.prediction == check_labels(y, len(self.prediction))
         share = np.mean(holds & correct, axis=-1)
         return share if share.ndim else float(share)
 
@@ -75,8 +75,10 @@ class Sampler:
         self, model: Any, x: Any, transform: Any, seed: int, batch_size: int | None
     ) -> None:
         check_seed(seed)
-        self.model, self.x = placed_model(model), check_batch(x)
-        self.transform, self.seed = checked_transform(transform, self.x), np.uint32(seed)
+        self.x, self.seed = check_batch(x), np.uint32(seed)
+        self.model = placed_model(model, self.x)
+        channels_first = self.model.card.has_channels_first(self.x.shape)
+        self.transform = checked_transform(transform, self.x, channels_first=channels_first)
         devices.check_same(transformation=self.transform, seed=self.seed)
         self.clean = predict(self.model, self.x, batch_size=batch_size)
         self.prediction = top_class(self.clean, strict=True)

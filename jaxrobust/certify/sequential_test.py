@@ -45,7 +45,7 @@ class SequentialCertificate(ProbabilisticCertificate):
             f"{self.risk:g}. This says nothing of the worst case."
         )
 
-    def certified_accuracy(self, y: LabelsLike) -> float:
+    def certified_accuracy(self, y: LabelsLike | None) -> float:
         """The share of inputs that are correct and certified."""
         return float(self._share(y, self.certified))
 

@@ -38,7 +38,7 @@ class SmoothingCertificate(ProbabilisticCertificate):
             "This says nothing of the model without noise."
         )
 
-    def certified_accuracy(self, y: LabelsLike, radius: Numbers) -> Shares:
+    def certified_accuracy(self, y: LabelsLike | None, radius: Numbers) -> Shares:
         """The share that is correct and certified past `radius`, for one or for each of many."""
         return self._share(y, self.radius > np.asarray(radius)[..., None])
 

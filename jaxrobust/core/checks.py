@@ -1,5 +1,6 @@
 """Checks on arrays of inputs and labels, which would otherwise give a misleading result."""
 
+import sys
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ def check_batch(x: Any, name: str = "x") -> np.ndarray:
 
 def check_labels(y: Any, count: int, classes: int | None = None, name: str = "y") -> np.ndarray:
     """Return int32 labels of shape (count,), from that shape, a column or one-hot rows."""
+    if y is None:
+        raise InputError(f"{name} is None, and labels are needed here")
     y = _numeric(name, y)
     if y.ndim not in (1, 2) or len(y) != count:
         raise InputError(f"{name} must have one label for each of {count} examples, got {y.shape}")
@@ -59,13 +62,22 @@ def check_target(target: Any, count: int, classes: int | None) -> np.ndarray | N
     """Like `check_labels`, but also takes None or one class for every example."""
     if target is None:
         return None
+    target = from_tensor(target)
     targets = np.full(count, target) if np.ndim(target) == 0 else target
     return check_labels(targets, count, classes, "target")
 
 
+def from_tensor(values: Any) -> Any:
+    """A PyTorch tensor as an array, from any device and with or without a gradient."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(values, torch.Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
 def _numeric(name: str, values: Any) -> np.ndarray:
     with refusing(f"{name} has rows of different shapes", ValueError):
-        array = np.asarray(values)
+        array = np.asarray(from_tensor(values))
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise InputError(f"{name} must hold real numbers, got {array.dtype}")
     return array

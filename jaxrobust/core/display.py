@@ -5,6 +5,11 @@ from typing import Any
 
 import numpy as np
 
+STABILITY = (
+    "There are no labels, so the model's own predictions stand in: this measures stability, not "
+    "accuracy."
+)
+
 
 class Summarised:
     """A dataclass that inherits this must set `repr=False`."""
@@ -13,11 +18,15 @@ class Summarised:
         """A headline, and then the details."""
         raise NotImplementedError
 
+    def _shown_lines(self) -> list[str]:
+        headline, *details = self._lines()
+        return [headline, *([] if getattr(self, "labelled", True) else [STABILITY]), *details]
+
     def __repr__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(self._shown_lines())
 
     def _repr_html_(self) -> str:
-        headline, *details = map(html.escape, self._lines())
+        headline, *details = map(html.escape, self._shown_lines())
         items = "".join(f"<li>{line}</li>" for line in details)
         return f"<div><strong>{headline}</strong><ul>{items}</ul></div>"
 
@@ -26,6 +35,11 @@ def share(mask: Any) -> str:
     """Such as "3 of 4 (75.0%)"."""
     count, size = np.count_nonzero(mask), np.size(mask)
     return f"{count:,} of {size:,}" + (f" ({count / size:.1%})" if size else "")
+
+
+def printable(text: str) -> str:
+    """Users' text, without what a terminal would take for a command."""
+    return text if text.isprintable() else repr(text)
 
 
 def median(values: Any) -> str:

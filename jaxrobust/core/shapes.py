@@ -6,7 +6,7 @@ jaxrobust's own tests check calls against these, so they cost a program nothing.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -20,17 +20,25 @@ if TYPE_CHECKING:
 else:
     Array, Number, NumPy = jax.Array | np.ndarray, ArrayLike, np.ndarray | np.generic
 
+
+@runtime_checkable
+class Tensor(Protocol):
+    """A PyTorch tensor, on any device and with or without a gradient."""
+
+    def detach(self) -> object: ...
+
+
 Inputs = Float[Array, "batch *features"]
 """A batch of examples, or of changes to them."""
-InputsLike = Shaped[ArrayLike, "batch *features"] | Sequence[object]
+InputsLike = Shaped[ArrayLike, "batch *features"] | Sequence[object] | Tensor
 """A batch of examples. It is converted to float32."""
-HoldoutLike = Shaped[ArrayLike, "spare *features"] | Sequence[object]
+HoldoutLike = Shaped[ArrayLike, "spare *features"] | Sequence[object] | Tensor
 """Further examples of the same shape."""
 Labels = Integer[Array, " batch"]
 """A class for each example, counted from 0."""
-LabelsLike = Shaped[ArrayLike, "batch *encoding"] | Sequence[object]
+LabelsLike = Shaped[ArrayLike, "batch *encoding"] | Sequence[object] | Tensor
 """A class for each example: as a vector, a column or one-hot rows."""
-TargetLike = int | Shaped[ArrayLike, "..."] | Sequence[object]
+TargetLike = int | Shaped[ArrayLike, "..."] | Sequence[object] | Tensor
 """The class to aim for: one for all examples, or one for each."""
 Logits = Float[Array, "batch classes"]
 """A score for each class. The largest is the prediction."""
@@ -42,7 +50,7 @@ Counts = Integer[Array, " batch"]
 """A whole number for each example."""
 Scalar = Real[Number, ""]
 """One number."""
-Numbers = Shaped[ArrayLike, "..."] | Sequence[object]
+Numbers = Shaped[ArrayLike, "..."] | Sequence[object] | Tensor
 """A number, or an array of them."""
 RandomKey = Key[jax.Array, ""] | UInt32[Array, " 2"]
 """From `jax.random.key`."""

@@ -1,30 +1,35 @@
-"""Load a labelled data set from wherever it is kept."""
+"""Load a data set from wherever it is kept."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float, Integer
 
-from jaxrobust.errors import InputError, check_choice, check_count, check_positive
+from jaxrobust.errors import InputError
 from jaxrobust.io.dataset import MAX_BYTES, Channels, Dataset, Reading
 from jaxrobust.io.idx import has_idx, read_idx_folder
-from jaxrobust.io.image_folder import read_image_folder
+from jaxrobust.io.image_folder import is_image_file, read_image, read_image_folder
+from jaxrobust.io.matching import fitted_to
 from jaxrobust.io.npz import read_npz
+from jaxrobust.models import ModelLike, as_model, with_channels_last
 from jaxrobust.runtime import PathLike
 
 _SAMPLE = Path(__file__).parent / "mnist_sample"
 _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
+_CSV, _PARQUET = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
 
 
 def load_data(
     source: PathLike, split: str = "test", **options: Any
-) -> tuple[Float[np.ndarray, " batch *features"], Integer[np.ndarray, " batch"]]:
+) -> tuple[Float[np.ndarray, " batch *features"], Integer[np.ndarray, " batch"] | None]:
     """Load the inputs and labels of a data set. The arguments are those of `load_dataset`.
 
     Returns:
-        The inputs, as float32 in [0, 1] with channels last, and int32 labels.
+        The inputs as float32, and int32 labels, or None if the source has no labels.
 
     Examples:
         >>> import jaxrobust as jrb
@@ -40,35 +45,70 @@ def load_dataset(
     source: PathLike,
     split: str = "test",
     *,
+    model: ModelLike | None = None,
+    class_names: Sequence[str] | None = None,
     max_bytes: int = MAX_BYTES,
     channels: Channels = "auto",
     scale: float | None = None,
     size: int | tuple[int, int] | None = None,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    header_row: int | None = None,
+    decimal: Literal[".", ","] | None = None,
+    encoding: str = "utf-8",
 ) -> Dataset:
-    """Return inputs and labels, with the names of classes and files where there are any.
+    """Return inputs and labels, with the names of classes, files and features where there are any.
 
     Args:
-        source: "mnist-sample", a folder of IDX files, an .npz file, a folder of images per class,
-            or a tensorflow-datasets name. A path wins over a name, unless that starts "tfds:".
+        source: "mnist-sample", a folder of images or of IDX files, one image, an .npz, CSV or
+            Parquet file, or a tensorflow-datasets name. A path wins over a name, unless that
+            starts "tfds:".
         split: Such as "train" or "test". tensorflow-datasets also takes slices: "test[:500]".
+        model: Give the data this model's image size and crop, layout, columns and labels.
+        class_names: In the order of the model's outputs. Named classes are matched to them.
         max_bytes: Data that would take more memory is refused before it is read.
         channels: "first", "last" or "none", if a stored array's shape does not show.
         scale: The stored value of white. By default 255 for bytes, 65535 for 16 bits, else 1.
         size: For encoded images: scale each to cover this (height, width), and crop the centre.
+        label: A table's column of labels; by default the one named label, target, class or y.
+        ignore: A table's columns that are not features.
+        header_row: The row of a CSV file's header, from 1, or 0 for none, if that is not plain.
+        decimal: Its decimal mark, if that is not plain.
+        encoding: That of its text.
 
     Returns:
-        The inputs as float32 in [0, 1] with channels last, their labels, and those names.
+        The inputs as float32, their labels, and those names. Images are in [0, 1] with channels
+        last, and tables keep their units.
     """
-    check_count("max_bytes", max_bytes)
-    check_choice("channels", channels, get_args(Channels))
-    if scale is not None:
-        check_positive("scale", scale)
-    size = (size, size) if isinstance(size, int) else size
-    for side in size or ():
-        check_count("size", side)
-    reading = Reading(max_bytes, channels, scale, size)
+    whole = None if model is None else as_model(model)
+    last = whole and with_channels_last(whole)
+    reading = Reading(
+        max_bytes=max_bytes,
+        channels=channels,
+        scale=scale,
+        size=(size, size) if isinstance(size, int) else size,
+        framing=whole.card.framing if whole else None,
+        label=label,
+        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+        header_row=header_row,
+        decimal=decimal,
+        encoding=encoding,
+    )
+    data = fitted_to(read_dataset(source, split, reading), last, class_names, reading)
+    if last is not whole:
+        data = replace(data, x=np.ascontiguousarray(np.moveaxis(data.x, -1, 1)))
+    return data
+
+
+def is_table(source: PathLike) -> bool:
+    return Path(source).suffix.lower() in _CSV + _PARQUET and not Path(source).is_dir()
+
+
+def read_dataset(source: PathLike, split: str, reading: Reading) -> Dataset:
+    """As it is stored, but for the size of encoded images."""
+    reading.check_applies(source, is_table(source))
     dataset = _read(source, split, reading)
-    if size is not None and dataset.x.shape[1:3] != size:
+    if reading.size is not None and dataset.x.shape[1:3] != reading.size:
         raise InputError(
             f"size applies to encoded images only, and {source} has shape {dataset.x.shape}"
         )
@@ -77,8 +117,9 @@ def load_dataset(
 
 def _read(source: PathLike, split: str, reading: Reading) -> Dataset:
     path = _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
-    name = source.removeprefix("tfds:") if isinstance(source, str) else ""
-    by_name = not path.exists() and _TFDS_NAME.fullmatch(name) and not name.endswith(".npz")
+    name, suffix = source.removeprefix("tfds:") if isinstance(source, str) else "", path.suffix.lower()
+    is_file_name = suffix == ".npz" or is_table(path) or is_image_file(path)
+    by_name = not path.exists() and _TFDS_NAME.fullmatch(name) and not is_file_name
     if by_name or (path / "dataset_info.json").is_file():
         from jaxrobust.io.tfds import read_tfds  # Slow to import, so only when it is needed.
 
@@ -87,6 +128,15 @@ def _read(source: PathLike, split: str, reading: Reading) -> Dataset:
         return (read_idx_folder if has_idx(path) else read_image_folder)(path, split, reading)
     if not path.exists():
         raise InputError(f"{source} does not exist")
-    if path.suffix.lower() != ".npz":
-        raise InputError(f"{source} is not an .npz file or a folder; pickles are never opened")
-    return read_npz(path, split, reading)
+    if is_table(path):
+        from jaxrobust.io import tables
+
+        return (tables.read_csv if suffix in _CSV else tables.read_parquet)(path, reading)
+    if suffix == ".npz":
+        return read_npz(path, split, reading)
+    if is_image_file(path):
+        return read_image(path, reading)
+    raise InputError(
+        f"{source} is not an .npz file or a folder, an image, or a CSV or Parquet table; pickles "
+        "are never opened"
+    )

@@ -1,21 +1,25 @@
-"""A labelled data set, and the one way from stored arrays to it."""
+"""A data set, and the one way from stored arrays to it."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 import numpy as np
 from jaxtyping import Float, Integer
 
 from jaxrobust.core.checks import check_batch
 from jaxrobust.core.display import Summarised
-from jaxrobust.errors import InputError
+from jaxrobust.errors import InputError, check_choice, check_count, check_positive, listed
+from jaxrobust.models import Framing
 from jaxrobust.threats import Linf, is_in_box
 
 MAX_BYTES = 4 * 2**30
 _CHANNEL_COUNTS = 1, 3, 4
 # By the type's white: data no brighter than this is taken to have fewer bits than its type.
 _DARKEST: dict[float, int] = {255: 16, 65535: 2**14}
+_FOR_IMAGES = "channels", "scale", "size"
+_FOR_TABLES = "label", "ignore", "header_row", "decimal", "encoding"
 
 Channels = Literal["auto", "first", "last", "none"]
 
@@ -25,27 +29,75 @@ class Dataset(Summarised):
     """Inputs and labels, with the names that the source gives them."""
 
     x: Float[np.ndarray, " batch *features"]
-    """float32 in [0, 1], channels last."""
-    y: Integer[np.ndarray, " batch"]
-    """The labels, counted from 0."""
+    """float32. Images are in [0, 1] with channels last, and tables keep their units."""
+    y: Integer[np.ndarray, " batch"] | None
+    """The labels, counted from 0, or None if the source has none."""
     class_names: tuple[str, ...] | None = None
     """By label, where the source names its classes."""
     file_names: tuple[str, ...] | None = None
     """By row, for a folder of images."""
+    feature_names: tuple[str, ...] | None = None
+    """By column, for a table."""
+    checksums: Integer[np.ndarray, " batch"] | None = None
+    """Of each image file's pixels, before it was scaled or cropped."""
+
+    def take(self, rows: Integer[np.ndarray, " _rows"]) -> "Dataset":
+        """Only those examples."""
+        arrays = {name: getattr(self, name) for name in ("x", "y", "checksums")}
+        chosen = {name: array[rows] for name, array in arrays.items() if array is not None}
+        files = self.file_names and tuple(self.file_names[row] for row in rows)
+        return replace(self, file_names=files, **chosen)
 
     def _lines(self) -> list[str]:
-        classes = len(self.class_names or np.unique(self.y))
-        return [f"{len(self.x):,} examples of shape {self.x.shape[1:]}, in {classes} classes."]
+        labels = "without labels"
+        if self.y is not None:
+            labels = f"in {len(self.class_names or np.unique(self.y))} classes"
+        return [f"{len(self.x):,} examples of shape {self.x.shape[1:]}, {labels}."]
+
+
+def column_named(names: Sequence[str], wanted: str, table: Any) -> int:
+    for name in wanted, wanted.strip():
+        if name in names:
+            return names.index(name)
+    raise InputError(f"{table} has no column {wanted!r}; it has {listed(names)}")
 
 
 @dataclass(frozen=True)
 class Reading:
     """How to read a source. `load_dataset` describes the fields."""
 
-    max_bytes: int
-    channels: Channels
-    scale: float | None
-    size: tuple[int, int] | None
+    max_bytes: int = MAX_BYTES
+    channels: Channels = "auto"
+    scale: float | None = None
+    size: tuple[int, int] | None = None
+    framing: Framing | None = None
+    label: str | None = None
+    ignore: tuple[str, ...] = ()
+    header_row: int | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        check_count("max_bytes", self.max_bytes)
+        check_choice("channels", self.channels, get_args(Channels))
+        check_choice("decimal", self.decimal, (".", ",", None))
+        check_count("header_row", self.header_row or 0, 0)
+        if self.scale is not None:
+            check_positive("scale", self.scale)
+        for side in self.size or ():
+            check_count("size", side)
+        if self.size and self.framing:
+            raise InputError("the model scales and crops images in its own way: give no size")
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        return self.framing.size if self.framing else self.size
+
+    def check_applies(self, source: Any, is_table: bool) -> None:
+        for name in _FOR_IMAGES if is_table else _FOR_TABLES:
+            if getattr(self, name) != getattr(Reading, name):
+                kind = "a table" if is_table else "not a table"
+                raise InputError(f"{name} does not apply to {source}, which is {kind}")
 
     def check_size(self, name: Any, shape: tuple[int, ...], itemsize: int = 4) -> None:
         if (needed := max(itemsize, 4) * math.prod(shape)) > self.max_bytes:

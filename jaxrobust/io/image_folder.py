@@ -1,9 +1,11 @@
-"""A folder of images per class, in torchvision's order: names sorted by code point."""
+"""Images, or a folder of them per class in torchvision's order: names sorted by code point."""
 
 import os
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,26 +27,42 @@ def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
         found = list(_files_under(folder / name))
         files += found
         labels += [label] * len(found)
-    if not files:
-        raise InputError(f"{folder} has no IDX files, and no folders of images, one per class")
     if loose := next(_loose_images(folder), None):
-        raise InputError(f"{loose} is in no class folder, so its label is unknown")
+        if files:
+            raise InputError(f"{loose} is in no class folder, so its label is unknown")
+        return _unlabelled(folder, list(_files_under(folder)), reading)
+    if not files:
+        raise InputError(f"{folder} has no IDX files, no images, and no folders of images")
+    y, names = np.array(labels, np.int32), tuple(map(_text, classes))
+    return replace(_unlabelled(folder, files, reading), y=y, class_names=names)
 
+
+def read_image(file: Path, reading: Reading) -> Dataset:
+    return _unlabelled(file.parent, [file], reading)
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in Image.registered_extensions()
+
+
+def _unlabelled(folder: Path, files: list[Path], reading: Reading) -> Dataset:
     grey = [images.is_grey(file, reading) for file in files]
     # A header need not tell which way up an image is, so the first one's pixels give the size.
-    size = reading.size or images.decode(files[0]).shape[:2]
-    reading.check_size(folder, shape := (len(files), *size, 1 if all(grey) else 3))
+    size = reading.image_size or images.decode(files[0]).shape[:2]
+    channels = 1 if all(grey) and reading.framing is None else 3
+    reading.check_size(folder, shape := (len(files), *size, channels))
+    checksums = np.empty(len(files), np.uint32)
     x, brightest = np.empty(shape, np.float32), dict[np.dtype, float]()
     for row, file in enumerate(files):
         stored = images.decode(file)
-        pixels = reading.unit_range(stored, str(file))
+        pixels, checksums[row] = reading.unit_range(stored, str(file)), zlib.crc32(stored.tobytes())
         brightest[stored.dtype] = max(brightest.get(stored.dtype, 0), pixels.max())
-        if reading.size is None and pixels.shape[:2] != size:
+        if reading.image_size is None and pixels.shape[:2] != size:
             raise InputError(
                 f"{file} is {pixels.shape[0]}x{pixels.shape[1]} pixels and {files[0]} is "
                 f"{size[0]}x{size[1]}: give a size to fit them to"
             )
-        x[row] = pixels if reading.size is None else images.fitted(pixels, reading.size)
+        x[row] = images.fitted(pixels, reading)
     for dtype, value in brightest.items():
         # Image files of bytes are made to be looked at, unless they are masks of 0 and 1.
         if dtype != np.uint8 or value < 1.5 / 255:
@@ -53,7 +71,7 @@ def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
     if any(grey) and all((image == image[..., :1]).all() for image in x):
         x = np.ascontiguousarray(x[..., :1])
     paths = tuple(_text(file.relative_to(folder).as_posix()) for file in files)
-    return Dataset(x, np.array(labels, np.int32), tuple(map(_text, classes)), paths)
+    return Dataset(x, None, file_names=paths, checksums=checksums)
 
 
 def _text(name: str) -> str:
@@ -69,8 +87,7 @@ def _subfolders(folder: Path) -> list[str]:
 
 
 def _loose_images(folder: Path) -> Iterator[Path]:
-    suffixes = Image.registered_extensions()
-    return (e for e in folder.iterdir() if _is_visible(e.name) and e.suffix.lower() in suffixes)
+    return (entry for entry in folder.iterdir() if _is_visible(entry.name) and is_image_file(entry))
 
 
 def _unwrapped(folder: Path) -> Path:
@@ -102,7 +119,7 @@ def _splits_of(root: Path) -> dict[str, Path]:
     if beside_classes:
         return {name: folder for name, folder in splits.items() if name.lower() in _SPLITS}
     if not splits and names == named and len({*map(_split_named, named)}) > 1:
-        raise InputError(f"{root} has splits, but no folders of images in them, one per class")
+        return {name: root / name for name in named}  # They have no labels.
     return splits
 
 

@@ -48,7 +48,13 @@ def decode(file: Path) -> np.ndarray:
     return pixels if np.ptp(pixels, axis=-1).any() else pixels[..., :1]
 
 
-def fitted(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def fitted(pixels: np.ndarray, reading: Reading) -> np.ndarray:
+    if reading.framing is not None:
+        return reading.framing.apply(pixels)
+    return pixels if reading.size is None else _cropped(pixels, reading.size)
+
+
+def _cropped(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """As torchvision's Resize and CenterCrop: scale to cover `size`, and crop at whole pixels."""
     (height, width), (new_height, new_width) = pixels.shape[:2], size
     if height * new_width <= width * new_height:

@@ -19,8 +19,11 @@ def read_npz(path: Path, split: str, reading: Reading) -> Dataset:
     kinds = zipfile.BadZipFile, zlib.error, EOFError, ValueError
     with refusing(problem, *kinds), zipfile.ZipFile(path) as archive:
         members = _members(path, archive.namelist(), split)
-        stored, labels = (_read(archive, member, path, reading) for member in members)
+        stored, *rest = (_read(archive, member, path, reading) for member in members)
     x, names = reading.inputs(stored, f"{path}:{members[0]}"), None
+    if not rest:
+        return Dataset(x, None)
+    labels = rest[0]
     if labels.dtype.kind in "SU":
         found, labels = np.unique(labels.astype(str), return_inverse=True)
         names = tuple(found.tolist())
@@ -36,6 +39,9 @@ def _members(path: Path, names: list[str], split: str) -> list[str]:
         [keys[key] for form in forms for word in words if (key := form.format(word)) in keys]
         for words in (_INPUTS, _LABELS)
     ]
+    # Beside any other array, labels by another name are likelier than none.
+    if len(keys) == 1 == len(found[0]):
+        return found[0]
     if any(len(candidates) != 1 for candidates in found):
         raise InputError(
             f"{path} holds {', '.join(keys) or 'nothing'}; expected one pair such as x and y, "

@@ -40,7 +40,7 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
     if count < 0:
         raise InputError(f"the split {split} ends before it starts; give both ends in one unit")
     shape = info.features[keys[0]].shape
-    fit = reading.size if isinstance(shape, tuple) and len(shape) == 3 else None
+    fit = reading.image_size if isinstance(shape, tuple) and len(shape) == 3 else None
     shape = shape if fit is None else (*fit, shape[2])
     if not isinstance(shape, tuple) or None in shape:
         raise InputError(f"the inputs of {source} have no one shape: {shape}; images need a size")
@@ -56,7 +56,7 @@ def read_tfds(source: str | Path, split: str, reading: Reading) -> Dataset:
             stored[row] = np.reshape(example[keys[0]], shape)
         else:
             pixels = reading.unit_range(np.atleast_3d(example[keys[0]]), str(source))
-            stored[row] = images.fitted(pixels, fit)
+            stored[row] = images.fitted(pixels, reading)[..., : shape[2]]
         labels.append(example[keys[1]])
     y = check_labels(labels, count, name=f"the labels of {source}")
     names = tuple(getattr(info.features[keys[1]], "names", ()))

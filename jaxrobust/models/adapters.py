@@ -12,24 +12,26 @@ from flax import linen, nnx
 from jaxtyping import PyTree
 
 from jaxrobust.compiler import Routed
-from jaxrobust.core.shapes import Array, Numbers
-from jaxrobust.errors import InputError
-from jaxrobust.models.model import Model, StaticPartial
+from jaxrobust.core.shapes import Array
+from jaxrobust.errors import InputError, refusing
+from jaxrobust.models.model import Card, Model, StaticPartial
+from jaxrobust.models.outputs import Output, logits_among
 
 ModelLike = nnx.Module | Callable[..., Any]
-"""A `Model`, an NNX or Equinox module, or a function of a batch. `as_model` wraps the others."""
+"""A `Model`, an NNX, Equinox or PyTorch module, or a function of a batch. See `as_model`."""
 
 _TRUE_IN_TRAINING = "train", "training", "is_training"
 _TRUE_IN_EVALUATION = "deterministic", "use_running_average"
 
 
-def as_model(net: ModelLike | linen.Module, params: PyTree = None) -> Model:
+def as_model(net: ModelLike | linen.Module, params: PyTree = None, *, output: Output = None) -> Model:
     """Wrap a classifier, in evaluation mode, without changing it.
 
     Args:
-        net: An NNX, linen or Equinox module, `fn(params, x)`, or `fn(x)`. An Equinox module is
-            written for one example, and the others for a batch.
+        net: An NNX, linen, Equinox or PyTorch module, `fn(params, x)`, or `fn(x)`. An Equinox
+            module is written for one example, and the others for a batch.
         params: A linen module's variables, an Equinox module's state if it has one, or `fn`'s.
+        output: Which of several outputs holds the logits, by name or position, if it is not plain.
 
     Returns:
         A snapshot of the classifier, which every function here takes.
@@ -40,12 +42,20 @@ def as_model(net: ModelLike | linen.Module, params: PyTree = None) -> Model:
         >>> print(model(jnp.array([[1.0, 3.0]])))
         [[2. 6.]]
     """
-    if isinstance(net, Model | nnx.Module) and params is not None:
+    if params is not None and (isinstance(net, Model | nnx.Module) or is_pytorch(net)):
         raise InputError(f"a {type(net).__name__} holds its own weights: pass no params")
     if isinstance(net, Model):
+        if output is not None:
+            raise InputError("a Model's output is already chosen: pass output= where it is made")
         return net
-    stock = _as_written(net, params)
-    return Model(Routed(stock.apply), stock.params)
+    if is_pytorch(net):
+        needs = 'PyTorch modules need the extra, as in pip install ".[torch]":'
+        with refusing(needs, ModuleNotFoundError):
+            from jaxrobust.models.pytorch.export import from_module
+        return from_module(net, output)
+    stock, name = _as_written(net, params), getattr(net, "__name__", type(net).__name__)
+    card = Card(name=name if name.isidentifier() else None)
+    return Model(Routed(_Logits(stock.apply, output)), stock.params, card)
 
 
 def _as_written(net: Any, params: Any) -> Model:
@@ -60,8 +70,6 @@ def _as_written(net: Any, params: Any) -> Model:
     equinox = sys.modules.get("equinox")
     if equinox is not None and isinstance(net, equinox.Module):
         return _with_array_leaves(_call_equinox, (equinox.nn.inference_mode(net), params))
-    if any(base.__module__.startswith("torch.") for base in type(net).__mro__):
-        raise InputError("a PyTorch module has no JAX gradients, so as_model cannot wrap it")
     if not callable(net):
         raise InputError(f"expected a module or a function as the model, got {type(net).__name__}")
     if params is not None:
@@ -70,24 +78,20 @@ def _as_written(net: Any, params: Any) -> Model:
     return Model(lambda _, x: net(x), None)
 
 
-def with_normalization(model: ModelLike, mean: Numbers = 0.0, std: Numbers = 1.0) -> Model:
-    """Apply `(x - mean) / std` inside the model, so that eps and bounds stay in pixel units.
-
-    `mean` and `std` are each one number, or one for each channel.
-    """
-    model, mean, std = as_model(model), np.array(mean, np.float32), np.array(std, np.float32)
-    if not (np.isfinite(mean).all() and np.isfinite(std).all() and (std > 0).all()):
-        raise InputError(f"mean must be finite and std positive, got {mean} and {std}")
-    return Model(_normalized, (model, mean, std))
+def is_pytorch(net: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(net, torch.nn.Module)
 
 
-def _normalized(params: tuple[Model, Array, Array], x: Array) -> Array:
-    model, mean, std = params
-    if np.broadcast_shapes(x.shape, mean.shape, std.shape) != x.shape:
-        raise InputError(
-            f"mean and std have {max(mean.size, std.size)} values, for inputs of {x.shape[1:]}"
-        )
-    return model.apply(model.params, (x - mean) / std)
+@dataclass(frozen=True)
+class _Logits:
+    """`apply`, without whatever else it returns."""
+
+    apply: Callable[[Any, Array], Any]
+    output: Output
+
+    def __call__(self, params: Any, x: Array) -> Array:
+        return logits_among(self.apply(params, x), len(x), self.output)
 
 
 def evaluation_view(net: nnx.Module) -> nnx.Module:

@@ -13,6 +13,9 @@ from jaxrobust.errors import InputError, refusing
 from jaxrobust.models import Model
 from jaxrobust.models.heads import refusals
 
+# As a share of the way from guessing to no errors, which is Cohen's kappa.
+_NEAR_CHANCE = 0.15
+
 
 def check_model(model: Model, x: np.ndarray) -> int:
     """Refuse a model that is not a fixed map from each example to logits; return its classes."""
@@ -35,6 +38,23 @@ def check_model(model: Model, x: np.ndarray) -> int:
         )
     refusals.check_values(model.apply, model.params, np.stack([first, last]), logits)
     return logits.shape[-1]
+
+
+def chance_hint(logits: np.ndarray, y: np.ndarray) -> str:
+    """A warning if the predictions are little better than guesses, and otherwise nothing."""
+    (count, classes), predicted = logits.shape, logits.argmax(axis=1)
+    accuracy, chance = np.mean(predicted == y), 1 / classes
+    if len(np.unique(y)) > 1:
+        # A model that is given the wrong scale often names one class, which may be a common one.
+        shares = (np.bincount(labels, minlength=classes) / count for labels in (y, predicted))
+        chance = np.dot(*shares)
+    if accuracy >= chance + _NEAR_CHANCE * (1 - chance):
+        return ""
+    return (
+        f"Clean accuracy is {accuracy:.1%}, where guessing gives {chance:.1%}. Check that the "
+        "inputs have the normalisation that the model was trained with, and that the classes are "
+        "in the model's order."
+    )
 
 
 @partial(tuned_jit, static_argnums=(), runs_once=True)

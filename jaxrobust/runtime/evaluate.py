@@ -20,7 +20,7 @@ from jaxrobust.threats import Threat
 def run_attack(
     model: ModelLike,
     x: InputsLike,
-    y: LabelsLike,
+    y: LabelsLike | None,
     threat: Threat,
     attack: Attack | None = None,
     target: TargetLike | None = None,
@@ -35,7 +35,7 @@ def run_attack(
     Args:
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
-        y: Their labels.
+        y: Their labels. With None the model's predictions stand in, which measures stability.
         threat: Where an attacker may move each input, such as `Linf(0.1)`.
         attack: Any from `jaxrobust.attacks`; by default `PGD()`.
         target: The class to aim for, or one for each example. Without it any wrong class will do.
@@ -73,7 +73,8 @@ def run_attack(
         shape = size // devices.local_count() or 1, *task.x.shape[1:]
         masking.refuse_disconnected(searchable(task.model), jax.ShapeDtypeStruct(shape, "float32"))
     distance, queries = np.full(count, np.inf, np.float32), np.zeros(count, np.int32)
-    result = AttackResult(task.x.copy(), np.zeros(count, bool), distance, queries)
+    success = np.zeros(count, bool)
+    result = AttackResult(task.x.copy(), success, distance, queries, labelled=task.labelled)
     runs, flat = np.zeros(count, int), np.zeros(count, bool)
     every_run = sum(stage.runs for stage in stages)
 
@@ -109,7 +110,8 @@ def predict(
         >>> jrb.predict(model, [[0.25], [0.75]]).argmax(axis=1)
         array([0, 1])
     """
-    model, x = placed_model(model), check_batch(x)
+    x = check_batch(x)
+    model = placed_model(model, x)
     check_model(model, x)
     devices.check_same(weights=model, data=x)
     return all_logits(model, x, batch_size_for(model, x, len(x), batch_size))

@@ -15,7 +15,7 @@ from jaxrobust.compiler import tracing
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
-from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, precision
+from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, precision, ready
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for, choose_batch_size, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
@@ -71,6 +71,8 @@ class Task:
     threat: Threat
     classes: int
     seed: int
+    labelled: bool = True
+    """If not, `y` holds the model's own predictions."""
     computation: str | None = None
     """After `afresh`, a hash of the model's and the threat's operations, and all they use."""
 
@@ -79,11 +81,15 @@ class Task:
         cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
     ) -> "Task":
         check_seed(seed)
-        model, x = placed_model(model), check_inputs(x, threat)
+        x, labelled = check_inputs(x, threat), y is not None
+        model = placed_model(model, x)
         classes = check_model(model, x)
+        if not labelled:
+            devices.check_same(weights=model, data=x)
+            y = all_logits(model, x, batch_size_for(model, x, len(x), None)).argmax(axis=1)
         y, target = check_labels(y, len(x), classes), check_target(target, len(x), classes)
         devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
-        return cls(model, x, y, target, threat, classes, seed)
+        return cls(model, x, y, target, threat, classes, seed, labelled)
 
     def afresh(self) -> "Task":
         """For verdicts. Like jit, the rest would not notice a change to a function's globals."""
@@ -94,7 +100,7 @@ class Task:
         if len(self.x) and type(self.threat) not in NORMS.values():
             one = self.batch(np.zeros(1, int))
             digest += tracing.digest(tracing.trace(_geometry, one.threat, one.x))
-        model = Model(StaticPartial(_versioned, (apply, digest)), params)
+        model = Model(StaticPartial(_versioned, (apply, digest)), params, self.model.card)
         return replace(self, model=model, computation=digest)
 
     def with_bfloat16_gradients(self) -> "Task":
@@ -148,9 +154,9 @@ class Task:
         return fn(self.model, self.batch(rows))
 
 
-def placed_model(model: Any) -> Model:
+def placed_model(model: Any, x: np.ndarray) -> Model:
     """With its weights copied to each local device once, rather than with every batch."""
-    return devices.place(as_model(model), devices.local_mesh())
+    return devices.place(ready(as_model(model), x), devices.local_mesh())
 
 
 def all_logits(model: Model, x: np.ndarray, size: int) -> np.ndarray:

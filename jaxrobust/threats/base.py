@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jaxrobust.core.checks import from_tensor
 from jaxrobust.core.rows import flat_rows, inner, is_traced, per_row
 from jaxrobust.core.shapes import Array, Box, Inputs, Keys, Lengths, Numbers, PerExample, Scalar
 from jaxrobust.errors import InputError
@@ -290,6 +291,6 @@ def _leaf(name: str, value: Any) -> Any:
     if is_traced(value):
         return jnp.asarray(value, jnp.float32)
     try:
-        return np.array(value, np.float32)
+        return np.array(from_tensor(value), np.float32)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numeric, got {value!r}") from None

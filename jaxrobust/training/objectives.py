@@ -13,7 +13,7 @@ from jaxrobust.attacks import PGD, Attack, Problem
 from jaxrobust.core.rows import example_keys
 from jaxrobust.core.shapes import Inputs, Labels, PerExample, RandomKey, Scalar
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.models import as_model, heads, mode_flags
+from jaxrobust.models import as_model, heads, logits_among, mode_flags
 from jaxrobust.models.searchable import searchable
 from jaxrobust.nets import LogisticRegression
 from jaxrobust.threats import Threat
@@ -145,7 +145,8 @@ def training_logits(net: Any, x: Array) -> Array:
 
     def call(state: nnx.State, x: Array) -> tuple[Array, nnx.State]:
         copy = nnx.merge(graph, state, copy=True)
-        return copy(x, **mode_flags(copy, training=True)), nnx.state(copy, nnx.Not(nnx.Param))
+        returned = copy(x, **mode_flags(copy, training=True))
+        return logits_among(returned, len(x)), nnx.state(copy, nnx.Not(nnx.Param))
 
     head = heads.read_head(call, state, x, aux=True)
     cut = head.run(head.for_callers, (state, x))

@@ -55,6 +55,10 @@ class Transform(ABC):
         """What a checkpoint records, to tell this transformation from another."""
         return [type(self).__name__, *(str(leaf) for leaf in jax.tree.leaves(self))]
 
+    def _for_channels_first(self) -> "Transform":
+        """A user's own is written for their own layout."""
+        return self
+
 
 class _Uniform(Transform):
     """Give a range `(low, high)`, or one number: how far to go each way from no change."""
@@ -82,7 +86,13 @@ class _Uniform(Transform):
         return f"{self.name} uniform in [{self.low:g}, {self.high:g}]"
 
     def __call__(self, key: RandomKey, x: Example) -> Example:
-        return self.apply(jax.random.uniform(key, self.shape, jnp.float32, self.low, self.high), x)
+        return self.apply(self._draw(key), x)
+
+    def _draw(self, key: RandomKey) -> Array:
+        return jax.random.uniform(key, self.shape, jnp.float32, self.low, self.high)
+
+    def _for_channels_first(self) -> Transform:
+        return _ChannelsFirst(self)
 
     def apply(self, parameters: PyTree, x: Example) -> Example:
         return self.box.clip(type(self).function(x, parameters))
@@ -93,6 +103,24 @@ class _Uniform(Transform):
     def grid(self, points: int) -> PyTree:
         axes = [np.linspace(self.low, self.high, points, dtype=np.float32)] * math.prod(self.shape)
         return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, *self.shape)
+
+
+class _ChannelsFirst(Transform):
+    def __init__(self, plain: _Uniform) -> None:
+        self.plain = plain
+
+    def __str__(self) -> str:
+        return str(self.plain)
+
+    def __call__(self, key: RandomKey, x: Example) -> Example:
+        return self.apply(self.plain._draw(key), x)
+
+    def apply(self, parameters: PyTree, x: Example) -> Example:
+        changed = type(self.plain).function(jnp.moveaxis(x, 0, -1), parameters)
+        return self.plain.box.clip(jnp.moveaxis(changed, -1, 0))
+
+    def grid(self, points: int) -> PyTree:
+        return self.plain.grid(points)
 
 
 class Rotation(_Uniform):
@@ -197,6 +225,9 @@ class Compose(Transform):
     def settings(self) -> list[Any]:
         return [part.settings() for part in self.parts]
 
+    def _for_channels_first(self) -> Transform:
+        return Compose(*(part._for_channels_first() for part in self.parts))
+
 
 class _Custom(Transform):
     def __init__(self, fn: TransformLike) -> None:
@@ -231,12 +262,15 @@ BY_NAME["noise"] = GaussianNoise
 
 
 def checked_transform(
-    transform: TransformLike, x: Float[np.ndarray, " batch *features"]
+    transform: TransformLike,
+    x: Float[np.ndarray, " batch *features"],
+    *,
+    channels_first: bool = False,
 ) -> Transform:
     """A built-in transformation or a user's function, as a pytree that suits the batch `x`."""
     transform = _as_transform(transform)
     transform.check(x)
-    return transform
+    return transform._for_channels_first() if channels_first and x.ndim == 4 else transform
 
 
 def _as_transform(transform: Any) -> Transform:

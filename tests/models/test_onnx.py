@@ -102,8 +102,15 @@ def test_operators_pass_the_comparison_with_onnxruntime(tmp_path, operator, attr
     assert np.isfinite(model(uniform(2, 6, 7, 3))).all()
 
 
-def test_a_graph_that_disagrees_with_onnxruntime_is_refused(monkeypatch):
+@pytest.fixture
+def misread_relu(monkeypatch):
     monkeypatch.setitem(OPERATORS, "Relu", jax.nn.silu)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_a_graph_that_disagrees_with_onnxruntime_is_refused(misread_relu):
     with pytest.raises(jrb.InputError, match="differs from onnxruntime"):
         jrb.load_model(EXPORTS / "mlp-script-any.onnx")
 
@@ -189,10 +196,9 @@ def test_softmax_before_opset_13_takes_all_the_later_axes(tmp_path, operator):
     np.testing.assert_allclose(jax.jit(jrb.load_model(path))(x), expected, atol=1e-3)
 
 
-def test_a_softmax_that_saturates_hides_no_misreading(tmp_path, monkeypatch):
+def test_a_softmax_that_saturates_hides_no_misreading(tmp_path, misread_relu):
     nodes = chain("Relu", LAYER, "Softmax")
     path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], w=np.float32([[9e3, 0], [9e3, 0]]))
-    monkeypatch.setitem(OPERATORS, "Relu", jax.nn.silu)
     with pytest.raises(jrb.InputError, match="differs from onnxruntime"):
         jrb.load_model(path)
 

@@ -1,8 +1,8 @@
 """An ONNX graph as a function of channels-last batches of any size."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +11,40 @@ from jax import Array
 
 from jaxrobust.core.rows import padded, round_up
 from jaxrobust.errors import InputError
-from jaxrobust.models.onnx.operators import OPERATORS
+from jaxrobust.models.onnx.layout import Layout
+from jaxrobust.models.onnx.operators import OPERATORS, cast
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     operator: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
 
+    def run(self, values: dict[str, Any]) -> None:
+        """Add its outputs to `values`."""
+        with jax.named_scope(self.operator):
+            result = OPERATORS[self.operator](*map(values.__getitem__, self.inputs), **self.attributes)
+        results = result if isinstance(result, list) else [result]
+        values.update((n, value) for n, value in zip(self.outputs, results, strict=False) if n)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
 class Graph:
-    nodes: tuple[Node, ...]
-    constants: dict[str, np.ndarray]
+    nodes: tuple[Node, ...] = field(compare=False)
+    constants: dict[str, np.ndarray] = field(compare=False)
     """Integers and scalars, which shapes may depend on. The other tensors are the weights."""
     kernels: tuple[str, ...]
     """Weights that are kept as (*window, in, out), which spares a CPU a copy at every step."""
     input: str
     output: str
-    shape: tuple[int | None, ...]
-    channels_first: bool
+    dtype: np.dtype
+    layout: Layout
+    digest: str
+    """Of the nodes and constants, so that a graph that is read again compiles nothing."""
 
     def __call__(self, weights: dict[str, Array], x: Array) -> Array:
-        x, batch = self._arranged(jnp.asarray(x, jnp.float32)), self.shape[0]
+        x, batch = self.layout.arranged(jnp.asarray(x, jnp.float32)), self.layout.shape[0]
         if batch is None:
             return self._rows(weights, x)
         # The graph's reshapes have its batch size built in, so run it on groups of that size.
@@ -59,29 +68,10 @@ class Graph:
 
     def run(self, weights: dict[str, Array], x: Array) -> dict[str, Any]:
         """Every value, by name, for an input in the graph's own layout."""
+        x = cast(x, self.dtype) if self.dtype == np.float16 else x
         values: dict[str, Any] = {"": None, **self.constants, self.input: x}
         values |= {name: jnp.asarray(weight) for name, weight in weights.items()}
         values |= {name: jnp.moveaxis(values[name], (-1, -2), (0, 1)) for name in self.kernels}
         for node in self.nodes:
-            operands = (values[name] for name in node.inputs)
-            with jax.named_scope(node.operator):
-                result = OPERATORS[node.operator](*operands, **node.attributes)
-            results = result if isinstance(result, list) else [result]
-            values.update(zip(node.outputs, results, strict=False))
+            node.run(values)
         return values
-
-    def _arranged(self, x: Array) -> Array:
-        given, wanted = x.shape[1:], self.shape[1:]
-        wanted = (*wanted[1:], wanted[0]) if self.channels_first else wanted
-        if len(given) > 1 and len(wanted) == 1 and (len(given) == 2 or given[-1] == 1):
-            x = x.reshape(len(x), -1)
-        elif len(given) == len(wanted) - 1 and wanted[-1] == 1:
-            x = x[..., None]
-        elif len(given) == len(wanted) + 1 and given[-1] == 1:
-            x = x[..., 0]
-        fits = all(want in (None, size) for size, want in zip(x.shape[1:], wanted, strict=False))
-        if x.ndim != len(self.shape) or not fits:
-            raise InputError(
-                f"the model takes examples of shape {wanted}, channels last, got {given}"
-            )
-        return jnp.moveaxis(x, -1, 1) if self.channels_first else x

@@ -1,5 +1,6 @@
-"""From an ONNX file to a `Model` that takes channels-last batches of any size."""
+"""From an ONNX graph to a `Model` that takes batches of any size."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,106 +11,164 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from jaxrobust.compiler import Routed
-from jaxrobust.errors import InputError
-from jaxrobust.models.model import Model
-from jaxrobust.models.onnx.check import check_sizes, compare_with_onnxruntime
+from jaxrobust.core.rows import fingerprint, padded
+from jaxrobust.errors import InputError, refusing
+from jaxrobust.models.deferred import deferred
+from jaxrobust.models.model import Card, Model
+from jaxrobust.models.onnx import check, ends
 from jaxrobust.models.onnx.graph import Graph, Node
-from jaxrobust.models.onnx.operators import OPERATORS
+from jaxrobust.models.onnx.layout import Layout, is_channels_first
+from jaxrobust.models.onnx.operators import OPERATORS, is_half, widened
+from jaxrobust.models.outputs import Output
 
-_SPATIAL = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
-_KEEP_LAYOUT = {"Add", "Sub", "Mul", "Div", "Cast", "Clip", "Identity", "Pad", "BatchNormalization"}
-_MOST_CHANNELS = 4
-
-
-def load_onnx(path: Path, channels_first: bool | None) -> Model:
-    proto = _parse(path)
-    graph = proto.graph
-    if missing := sorted({_name_of(node) for node in graph.node} - OPERATORS.keys()):
-        raise InputError(f"{path} uses operators that are not supported: {', '.join(missing)}")
-    tensors = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in tensors]
-    if len(inputs) != 1 or len(graph.output) != 1:
-        raise InputError(
-            f"{path} has {len(inputs)} inputs and {len(graph.output)} outputs; "
-            "a classifier has one of each"
-        )
-    kind = inputs[0].type.tensor_type
-    shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim)
-    if kind.elem_type != onnx.TensorProto.FLOAT or len(shape) < 2:
-        name = onnx.TensorProto.DataType.Name(kind.elem_type).lower()
-        raise InputError(f"{path} takes {name} of shape {shape}; a batch of float32 is needed")
-    check_sizes(path, proto, shape)
-    opset = max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    nodes = tuple(_read_node(node, opset) for node in graph.node)
-    # A one-hot head is recognised by its values, so those must be known before the model runs.
-    settings = {name for node in nodes if node.operator == "OneHot" for name in node.inputs}
-    weights = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size > 1}
-    weights = {name: tensor for name, tensor in weights.items() if name not in settings}
-    constants = {name: tensor for name, tensor in tensors.items() if name not in weights}
-    if channels_first is None:
-        channels_first = _is_channels_first(path, nodes, inputs[0].name, shape)
-    kernels = tuple(sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv")))
-    weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
-    ends = inputs[0].name, graph.output[0].name
-    whole = Graph(nodes, constants, kernels, *ends, shape, channels_first)
-    model = Model(Routed(whole), jax.device_put(weights))
-    compare_with_onnxruntime(path, whole, model.params)
-    return model
+_INPUT_TYPES = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE
+# From this input on, an operator's inputs set its shape or form, so must be known before it runs.
+SETTINGS_FROM = {"OneHot": 1, "Range": 0, "Resize": 1, "Upsample": 1}
+_WEIGHTS_IN_ATTRIBUTES = {
+    "Scaler": ("offset", "scale"),
+    "LinearClassifier": ("coefficients", "intercepts"),
+}
 
 
-def _parse(path: Path) -> Any:
+def load_onnx(path: Path, channels_first: bool | None, output: Output) -> Model:
     try:
-        proto = onnx.load(path, format="protobuf")
+        # Weights that are kept beside the file stay there, since a message holds at most 2 GB.
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise InputError(f"{path} is truncated, or is not an ONNX file") from error
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise InputError(f"cannot read the weights that {path} keeps beside it: {error}") from error
     if not proto.graph.node:
         raise InputError(f"{path} holds no ONNX graph")
-    return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+    reading = Reading(str(path), proto, channels_first, output, path.absolute().parent)
+    if None in reading.graph.layout.shape[1:]:
+        return deferred(reading.model_for, reading.card)
+    return reading.model_for(None)
 
 
-def _name_of(node: Any) -> str:
+class Reading:
+    """A graph as read, which becomes a model once it has been checked at some size of input."""
+
+    def __init__(
+        self,
+        name: str,
+        proto: Any,
+        channels_first: bool | None,
+        output: Output = None,
+        folder: Path = Path(),
+    ) -> None:
+        proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+        self._name, self._proto, self._folder = name, proto, folder
+        features = ends.join_columns(name, proto)
+        (source,) = ends.inputs_of(proto.graph)
+        kind, shape = source.type.tensor_type.elem_type, ends.shape_of(source)
+        if kind not in _INPUT_TYPES or len(shape) < 2:
+            kind = onnx.TensorProto.DataType.Name(kind).lower()
+            raise InputError(f"{name} takes {kind} of shape {shape}; a batch of floats is needed")
+        sizes = check.probe_shape(shape)
+        inferred = check.checked_types(name, proto, sizes)
+        classes = ends.keep_scores(proto.graph, inferred, sizes[0], output)
+        _check_operators(name, proto.graph)
+        self.card = Card(name=Path(name).name, class_names=classes, feature_names=features)
+        with refusing(
+            f"cannot read the weights that {name} keeps beside it:",
+            onnx.checker.ValidationError,
+            ValueError,
+        ):
+            tensors = {tensor.name: self._array(tensor) for tensor in proto.graph.initializer}
+            nodes = [self._node(node, tensors, inferred) for node in proto.graph.node]
+        self._is_half = any(is_half(value.dtype) for value in inferred.values())
+        weights, constants = _weights_and_constants(proto.graph, tensors)
+        kernels = sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv"))
+        weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
+        self._weights, is_stated = jax.device_put(weights), channels_first is not None
+        if channels_first is None:
+            channels_first = is_channels_first(name, nodes, source.name, shape)
+        self.graph = Graph(
+            nodes=tuple(nodes),
+            constants=constants,
+            kernels=tuple(kernels),
+            input=source.name,
+            output=proto.graph.output[0].name,
+            dtype=onnx.helper.tensor_dtype_to_np_dtype(kind),
+            layout=Layout(shape, channels_first, is_stated),
+            digest=_digest(nodes, constants),
+        )
+
+    def model_for(self, sample: np.ndarray | None, expected: np.ndarray | None = None) -> Model:
+        """Checked on `sample`, or else on noise. `expected` is what the graph's source gives."""
+        graph, name, batch = self.graph, self._name, self.graph.layout.shape[0]
+        if sample is None:
+            x = np.random.default_rng(0).random(check.probe_shape(graph.layout.shape), np.float32)
+        else:
+            x = padded(np.asarray(graph.layout.arranged(sample)), batch or len(sample))
+            check.checked_types(name, self._proto, list(x.shape))
+        comparison = check.Comparison(name, graph, self._weights, self._is_half)
+        found = comparison.with_onnxruntime(self._proto, self._folder, x)
+        model = Model(Routed(graph), self._weights, self.card)
+        if expected is not None:
+            found = found if batch is None else jax.jit(model.apply)(model.params, sample)
+            comparison.with_source(found, expected)
+        return model
+
+    def _array(self, tensor: Any) -> np.ndarray:
+        is_beside = onnx.external_data_helper.uses_external_data(tensor)
+        tensor = copy.copy(tensor) if is_beside else tensor  # Reading would fill in the message.
+        return widened(onnx.numpy_helper.to_array(tensor, str(self._folder)))
+
+    def _node(self, node: Any, tensors: dict[str, np.ndarray], inferred: dict[str, Any]) -> Node:
+        settings = ends.attributes_of(node)
+        arrays = {n: self._array(v) for n, v in settings.items() if isinstance(v, onnx.TensorProto)}
+        opsets = (o.version for o in self._proto.opset_import if o.domain in ("", "ai.onnx"))
+        found = read_node(node, settings | arrays, max(opsets, default=0))
+        if found.operator == "CastLike" and found.inputs[1] in inferred:
+            # Half precision is held in float32, so only the graph's own types show it.
+            kind = onnx.helper.np_dtype_to_tensor_dtype(inferred[found.inputs[1]].dtype)
+            return Node("Cast", found.inputs[:1], found.outputs, {"to": kind})
+        for setting in _WEIGHTS_IN_ATTRIBUTES.get(node.op_type, ()):
+            values, name = found.attributes.pop(setting, None), f"{node.output[0]} {setting}"
+            if values is not None:
+                tensors[name] = np.array(values, np.float32)
+            found = found._replace(inputs=(*found.inputs, name if values is not None else ""))
+        return found
+
+
+def name_of(node: Any) -> str:
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
-def _read_node(node: Any, opset: int) -> Node:
-    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    for name, value in attributes.items():
-        if isinstance(value, onnx.TensorProto):
-            attributes[name] = onnx.numpy_helper.to_array(value)
-    if node.op_type == "Split":
+def read_node(node: Any, attributes: dict[str, Any], opset: int) -> Node:
+    """With what its opset and its outputs imply put among its attributes."""
+    operator = name_of(node)
+    if operator == "Split":
         attributes["num_outputs"] = len(node.output)
-    if node.op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
+    if operator == "MaxPool":
+        attributes["with_indices"] = any(node.output[1:])
+    if operator in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
         attributes = {"axis": attributes.get("axis", 1), "flat": True}
-    return Node(node.op_type, tuple(node.input), tuple(node.output), attributes)
+    if operator == "Resize" and opset < 11:
+        operator = "Upsample"
+    return Node(operator, tuple(node.input), tuple(node.output), attributes)
 
 
-def _is_channels_first(
-    path: Path, nodes: tuple[Node, ...], source: str, shape: tuple[int | None, ...]
-) -> bool:
-    """By what the graph does with its input; failing that, by which end looks like channels."""
-    same_layout, guess, is_shown = {source}, False, len(shape) <= 3
-    for node in nodes:
-        if same_layout.intersection(node.inputs):
-            if node.operator in _SPATIAL:
-                # Along one axis, the rows of a grey image may be serving as the channels.
-                guess, is_shown = True, len(shape) > 3
-                break
-            if node.attributes.get("perm") == [0, len(shape) - 1, *range(1, len(shape) - 1)]:
-                return False
-            if node.operator in _KEEP_LAYOUT:
-                same_layout.update(node.outputs)
-    first, last = (size is not None and size <= _MOST_CHANNELS for size in (shape[1], shape[-1]))
-    if not guess and len(shape) > 3:
-        guess = first or not last
-    # A wrong guess otherwise shows, as data of the wrong shape.
-    sizes, turned = shape[1:], (*shape[2:], shape[1])
-    fits_both = all(a == b or None in (a, b) for a, b in zip(sizes, turned, strict=True))
-    if fits_both and not is_shown and first == last and set(sizes) != {1}:
+def _check_operators(name: str, graph: Any) -> None:
+    if missing := sorted({name_of(node) for node in graph.node} - OPERATORS.keys()):
         raise InputError(
-            f"{path} takes shape {shape}, and it is ambiguous whether its channels come first: "
-            "pass channels_first=True or False, or --model-channels first or last. With False or "
-            "last, the data goes in as it is"
+            f"{name} uses operators that are not supported: {', '.join(missing)}. model_mimic can "
+            "attack it through its answers alone"
         )
-    return guess
+
+
+def _weights_and_constants(
+    graph: Any, tensors: dict[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    settings = [n for node in graph.node for n in node.input[SETTINGS_FROM.get(node.op_type, 99) :]]
+    fixed = ends.ancestors(settings, graph.node, by_value=True)
+    weights = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size > 1}
+    weights = {name: tensor for name, tensor in weights.items() if name not in fixed}
+    return weights, {name: tensor for name, tensor in tensors.items() if name not in weights}
+
+
+def _digest(nodes: list[Node], constants: dict[str, np.ndarray]) -> str:
+    """An array prints only in part, so its bytes count too."""
+    held = [v for node in nodes for v in node.attributes.values() if isinstance(v, np.ndarray)]
+    written = np.frombuffer(repr((nodes, constants)).encode(), np.uint8)
+    return fingerprint([written, *(a for a in (*constants.values(), *held) if a.dtype != object)])
