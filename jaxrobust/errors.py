@@ -54,7 +54,7 @@ class ProcessLost(JaxRobustError):
     """Another process of a distributed run stopped answering."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 

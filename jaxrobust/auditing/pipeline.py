@@ -20,7 +20,7 @@ from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.models import ModelLike, as_model
 from jaxrobust.runtime import PathLike, Task, timing
 from jaxrobust.runtime.files import claimed_checkpoint
-from jaxrobust.threats import Threat, check_finite_eps
+from jaxrobust.threats import NORMS, Threat, check_finite_eps
 
 # Without the clean predictions there is nothing to return, so they get this long in any case.
 _SECONDS_TO_START = 15
@@ -28,7 +28,12 @@ _SECONDS_TO_START = 15
 
 @overload
 def audit(
-    model: ModelLike, x: InputsLike, y: LabelsLike | None, threat: Threat, seed: int = 0, **options: Any
+    model: ModelLike,
+    x: InputsLike,
+    y: LabelsLike | None,
+    threat: Threat,
+    seed: int = 0,
+    **options: Any,
 ) -> Audit: ...
 @overload
 def audit(
@@ -137,7 +142,9 @@ def _ledgers(
     ledgers: list[Ledger] = []
     model = as_model(model)  # Once, since a PyTorch module is exported for each wrapping.
     for threat in threats:
-        task = Task.of(model, x, y, threat, seed=seed).afresh()
+        task = Task.of(model, x, y, threat, seed=seed)
+        # The ledgers pass examples to each other, so all must have one layout.
+        task = (task.turned() if {*map(type, threats)} <= {*NORMS.values()} else task).afresh()
         check_finite_eps(threat, "an audit")
         check_count("the number of examples", len(task.x))
         judge = Judge(task, batch_size)

@@ -71,11 +71,11 @@ class Plan:
         ledger, task = self.ledger, self.ledger.task
         is_idle = not ledger.undecided.any()
         return Audit(
-            threat=task.threat,
+            threat=task.given_threat or task.threat,
             seed=task.seed,
             y=task.y,
             stage=ledger.stage.astype(str),
-            x_adv=ledger.x_adv,
+            x_adv=task.as_given(ledger.x_adv),
             margin=ledger.margin,
             zero_gradient=self._search.zero_gradient & (ledger.verdicts != MISCLASSIFIED),
             notes=(*(note for step in self.steps for note in step.method.notes), *self._notes),

@@ -160,7 +160,7 @@ class Audit(Summarised):
 def written(eps: float) -> str:
     """As it was most likely typed: 0.1 as that, and 0.00784314 as 2/255."""
     short, levels = f"{eps:.4g}", f"{eps * 255:.3g}"
-    is_short, is_in_levels = np.float32([float(short), float(levels) / 255]) == np.float32(eps)
+    is_short, is_in_levels = np.isclose([float(short), float(levels) / 255], eps, 2e-7, 0)
     return f"{levels}/255" if is_in_levels and not is_short else short
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxrobust.blackbox.results import TeacherError
 from jaxrobust.core.checks import from_tensor
 from jaxrobust.errors import InputError, check_choice, check_count
-from jaxrobust.models import is_pytorch
+from jaxrobust.models import Output, is_pytorch
 
 Outputs = Literal["auto", "logits", "probabilities", "labels"]
 TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any]
@@ -33,11 +33,8 @@ class Teacher:
         check_choice("outputs", outputs, get_args(Outputs))
         if classes is not None:
             check_count("num_classes", classes, max(least, 2))
-        if is_pytorch(fn):
-            from jaxrobust.models.pytorch.modules import Snapshot
-
-            fn = Snapshot(fn).answer
-        self.fn, self.outputs, self.classes, self.least_classes = fn, outputs, classes, least
+        self.fn, self.outputs = as_function(fn), outputs
+        self.classes, self.least_classes = classes, least
 
     def __call__(self, batch: np.ndarray) -> Answers:
         try:
@@ -82,6 +79,15 @@ class Teacher:
             logits = np.log(values) if probabilities else values
             logits = logits - logits.max(axis=1, keepdims=True)
         return Answers(logits.astype(np.float32), values.argmax(axis=1).astype(np.int32))
+
+
+def as_function(teacher: Any, output: Output = None) -> TeacherFunction:
+    """A PyTorch module takes tensors, and may be in training mode."""
+    if not is_pytorch(teacher):
+        return teacher
+    from jaxrobust.models.pytorch.modules import Snapshot
+
+    return Snapshot(teacher, output).answer
 
 
 def _recognise(values: np.ndarray) -> Outputs:

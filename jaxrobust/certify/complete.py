@@ -85,20 +85,23 @@ def verify(
     """
     timing.deadline_in(seconds)
     check_positive("memory", memory)
-    task = Task.of(model, x, y, threat).afresh()
+    task = Task.of(model, x, y, threat).turned().afresh()
     check_finite_eps(threat, "a certificate")
     prover, count = Prover(task), len(task.x)
     certified, broken, finished = np.zeros((3, count), bool)
     margin, branches = np.full(count, -np.inf, np.float32), np.zeros(count, int)
-    result = Verification(certified, margin, broken, task.x.copy(), branches, labelled=task.labelled)
+    x_adv = task.x.copy()
+    result = Verification(
+        certified, margin, broken, task.as_given(x_adv), branches, labelled=task.labelled
+    )
     with keeping(lambda: (result, finished)), timing.meanwhile([prover.warm_up]):
         attacked = task.attack_survivors(_FIRST_ATTACK, lambda _: np.arange(count), None, progress)
         for _, rows, found, _ in attacked:
             fallen = rows[found.success]
-            result.x_adv[fallen], broken[fallen] = found.x_adv[found.success], True
+            x_adv[fallen], broken[fallen] = found.x_adv[found.success], True
             finished[fallen] = True
         left, effort = np.flatnonzero(~broken), Effort.complete()
         for row, one in prover.outcomes(left, effort, progress, seconds=seconds, memory=memory):
-            margin[row], broken[row], result.x_adv[row], branches[row] = one
+            margin[row], broken[row], x_adv[row], branches[row] = one
             certified[row], finished[row] = one.margin > 0, True
     return result

@@ -1,14 +1,21 @@
 """`jaxrobust attack`."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from jaxrobust import attacks
 from jaxrobust.cli import common, inputs, options
-from jaxrobust.runtime import accuracy, run_attack
-from jaxrobust.threats import NORMS
+from jaxrobust.cli.limits import check_eps, limits_of
+from jaxrobust.core.checks import check_labels
+from jaxrobust.errors import InputError
+from jaxrobust.io import png
+from jaxrobust.models import achieved, ready
+from jaxrobust.runtime import chance_hint, predict, round_to_8_bits, run_attack
+from jaxrobust.runtime.files import check_writable, write_atomically
 
 _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
     "pgd": attacks.PGD,
@@ -29,17 +36,31 @@ def run(command: options.Attack) -> None:
     tuning = common.named(command, "steps", "step_size", "queries", "restarts")
     attack = common.build(command.attack, _ATTACKS[command.attack], **tuning)
     nearest = isinstance(attack, attacks.MinimumNormAttack)
-    uncapped = nearest and command.eps is None
-    threat = NORMS[command.norm]() if uncapped else common.threat_of(command)
+    uncapped = nearest and command.eps is None and not command.feature_eps
+    eps = options.Typed("inf") if uncapped else command.eps
+    check_eps(command, eps)
+    _check_image_folder(command)
     model = inputs.read_model(command)
-    data, index = inputs.read_examples(command, model)
-    x, y = data.x, data.y
-    known, clean = {"y": y, "index": index}, accuracy(model, x, y)
-    settings = common.named(command, "target", "seed", "bfloat16", "batch_size")
-    with common.saving_finished_rows(command, known):
-        result = run_attack(model, x, y, threat, attack, **settings)
-    summary: dict[str, Any] = {"attack": command.attack, **common.describe_threat(threat)}
-    summary |= {"examples": len(x), "clean_accuracy": clean}
+    examples = inputs.read_examples(command, model)
+    data, limits = examples.data, limits_of(command, eps, examples.split)
+    if command.save_images is not None and not png.is_image(data.x):
+        raise InputError(f"--save-images needs grey or RGB images, got shape {data.x.shape}")
+    model, labelled = ready(model, data.x), data.y is not None
+    logits = predict(model, data.x)
+    y = logits.argmax(axis=1) if data.y is None else check_labels(data.y, *logits.shape)
+    known, settings = (
+        {"y": y, "index": examples.index},
+        ("target", "seed", "bfloat16", "batch_size"),
+    )
+    with common.saving_finished_rows(command, known, labelled):
+        result = run_attack(
+            model, data.x, y, limits.threat, attack, **common.named(command, *settings)
+        )
+    summary = {"attack": command.attack, **limits.summary(command.json), "examples": len(y)}
+    if labelled:
+        summary["clean_accuracy"] = float(np.mean(~achieved(logits, y)))
+        if hint := chance_hint(logits, y):
+            print(hint, file=sys.stderr)
     caveat = ""
     if nearest:
         summary["failures"] = int((~result.success).sum())
@@ -51,4 +72,30 @@ def run(command: options.Attack) -> None:
     elif not uncapped:
         summary["robust_accuracy"] = result.robust_accuracy
         caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
-    common.finish_evaluation(command, summary, vars(result) | known, caveat)
+    rows = common.arrays_of(result) | known
+    if command.save_images is not None:
+        # The attack's own results are safe before more work begins.
+        if command.out is not None:
+            common.save_arrays(
+                command.out, rows | common.mark(labelled), overwrite=command.overwrite
+            )
+        how = common.named(command, "batch_size") | ({} if attack.needs_gradients else {"steps": 0})
+        changed = replace(result, success=result.success & (result.distance > 0))
+        rounded = round_to_8_bits(model, data.x, y, limits.threat, changed, command.target, **how)
+        names = png.file_names(data, y, examples.index, logits.shape[1])
+        for name, image in compress(zip(names, rounded.x_adv, strict=True), rounded.success):
+            write_atomically(command.save_images / name, png.encoded(image), overwrite=False)
+        summary["images_saved"] = int(rounded.success.sum())
+        summary["images_lost_to_rounding"] = int((changed.success & ~rounded.success).sum())
+        command = replace(command, out=None)
+    common.finish_evaluation(command, summary, rows, caveat, labelled)
+
+
+def _check_image_folder(command: options.Attack) -> None:
+    """Images of an earlier run would pass for this one's, so even --overwrite does not mix them."""
+    if command.save_images is None:
+        return
+    folder = command.save_images.expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--save-images needs a new or empty folder, and {folder} is not one")
+    check_writable(folder / "image.png", overwrite=False)

@@ -1,50 +1,44 @@
 """`jaxrobust audit`."""
 
-import dataclasses
 import json
 import shlex
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from jaxrobust import __version__
 from jaxrobust.auditing import Audit, audit
-from jaxrobust.cli import common, inputs, options
+from jaxrobust.cli import audit_files, common, inputs, options
+from jaxrobust.cli.limits import check_eps, limits_of
 from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.io.dataset import Dataset
+from jaxrobust.models import ready
 from jaxrobust.report import audit_report
 from jaxrobust.runtime import devices
-from jaxrobust.runtime.files import check_writable, write_atomically
-from jaxrobust.threats import Threat
+from jaxrobust.runtime.files import check_writable
 
-_FILES, _PROGRESS = ("audit.json", "examples.npz", "report.html"), "progress.safetensors"
-_DO_NOT_AFFECT_RESULTS = {"model", "out", "json", "overwrite", "resume", "no_report"}
-_DO_NOT_AFFECT_RESULTS |= {"coordinator", "processes", "process"}
+_PROGRESS = "progress.safetensors"
 # Of --seconds, or of this many if that is less: the shares kept for reports, and for drawing them.
 _LONG_SECONDS, _REPORT_SHARE, _DRAWING_SHARE = 200, 0.15, 0.05
 GATE_FAILED = 3
 
 
 def run(command: options.Audit, started: float) -> int:
-    threats = _threats(command)
-    if command.fail_under is not None and not 0 <= command.fail_under <= 1:
-        raise InputError(f"--fail-under is a share from 0 to 1, got {command.fail_under:g}")
-    if command.seconds is not None:
-        check_positive("--seconds", command.seconds)
-    folder = command.out
-    assert folder is not None
-    folders = [folder] if len(threats) == 1 else [folder / f"eps-{t.eps!s}" for t in threats]
-    progress_file = folder / _PROGRESS
+    values = _checked_eps(command)
+    assert command.out is not None
+    folders, progress_file = _folders(command.out, values), command.out / _PROGRESS
     resuming = command.resume and progress_file.exists()
-    for path in *(own / name for own in folders for name in _FILES), progress_file:
+    files = (own / name for own in folders for name in audit_files.names(command))
+    for path in *files, progress_file:
         check_writable(path, overwrite=command.overwrite or resuming)
     model = inputs.read_model(command)
-    data, index = inputs.read_examples(command, model)
+    examples = inputs.read_examples(command, model)
+    data, limits = examples.data, [limits_of(command, eps, examples.split) for eps in values]
+    model = ready(model, data.x)
 
     def seconds_left(reserved: float) -> float | None:
         if command.seconds is None:
@@ -52,34 +46,49 @@ def run(command: options.Audit, started: float) -> int:
         kept = reserved * min(command.seconds, _LONG_SECONDS)
         return max(started + command.seconds - kept - time.monotonic(), 0)
 
+    def print_upper_end(so_far: Audit) -> None:
+        texts = (one.text for one in limits if np.array_equal(one.threat.eps, so_far.threat.eps))
+        if devices.process_index() == 0:
+            tqdm.write(replace(so_far, eps_text=next(texts)).upper_end(), sys.stderr)
+
     how = common.named(command, "seed", "effort", "overwrite", "bfloat16", "batch_size")
-    how |= {"resume": resuming, "checkpoint": progress_file, "on_upper_end": _print_upper_end}
+    how |= {"resume": resuming, "checkpoint": progress_file, "on_upper_end": print_upper_end}
     how["prove"] = not command.no_prove
     how["seconds"] = seconds_left(0 if command.no_report else _REPORT_SHARE)
-    to_continue = f"To continue, add --resume --out {shlex.quote(str(folder))}"
+    to_continue = f"To continue, add --resume --out {shlex.quote(str(command.out))}"
     try:
-        results = audit(model, data.x, data.y, threats, **how)
+        results = audit(model, data.x, data.y, [one.threat for one in limits], **how)
     except KeyboardInterrupt:
         if progress_file.exists():
             print(to_continue, file=sys.stderr)
         raise
+    results = [replace(r, eps_text=one.text) for r, one in zip(results, limits, strict=True)]
 
+    name = command.name or str(
+        command.model if inputs.is_import_path(command.model) else model.card.name
+    )
     settings = {
-        "command": _command_line(command),
+        "command": audit_files.command_line(command),
         "weights_hash": fingerprint(model.params),
         "data_hash": fingerprint((data.x, data.y)),
     }
     # Every result is saved before any report is begun.
-    pairs, is_capped = list(zip(folders, results, strict=True)), command.seconds is not None
-    summaries = [_save(own, result, data, index, settings, is_capped) for own, result in pairs]
-    for (own, result), summary in zip(pairs, summaries, strict=True):
-        page_file, shown = own / _FILES[2], str(result)
+    about, is_capped = {"model": name, **settings}, command.seconds is not None
+    summaries = [
+        audit_files.save(own, result, examples, about | one.description, quickly=is_capped)
+        for own, result, one in zip(folders, results, limits, strict=True)
+    ]
+    extras: dict[str, Any] = common.named(data, "class_names", "feature_names")
+    extras |= {"name": name, "settings": settings, "beside": results}
+    extras["file_names"] = data.file_names or [f"example {row}" for row in examples.index]
+    for own, result, summary in zip(folders, results, summaries, strict=True):
+        page_file, shown = own / audit_files.PAGE, str(result)
         if not resuming and devices.process_index() == 0:
             page_file.unlink(missing_ok=True)
         if not command.no_report:
-            extras = common.named(data, "class_names", "file_names")
-            extras["seconds"] = seconds_left(_DRAWING_SHARE)
-            report = audit_report(model, data.x, result, settings=settings, **extras)
+            report = audit_report(
+                model, data.x, result, seconds=seconds_left(_DRAWING_SHARE), **extras
+            )
             report.save(page_file, overwrite=True)
             shown = str(report)
         print(json.dumps(summary) if command.json else f"{shown}\n\nWrote {own}\n", flush=True)
@@ -88,40 +97,24 @@ def run(command: options.Audit, started: float) -> int:
     return max(_gate(command, result) for result in results)
 
 
-def _threats(command: options.Audit) -> list[Threat]:
+def _checked_eps(command: options.Audit) -> tuple[float | None, ...]:
+    """With the other options that can be refused before anything is read."""
     values = command.eps or (None,)
-    threats = [common.threat_of(options.Ball(norm=command.norm, eps=eps)) for eps in values]
+    for eps in values:
+        check_eps(command, eps)
     if len(values) > 1 and 0 in values:
         raise InputError("--eps has a 0 among several values: write decimals with a point, as 0.1")
-    if len({float(threat.eps) for threat in threats}) < len(threats):
+    if len(set(map(np.float32, values))) < len(values):
         raise InputError("--eps has the same value twice")
-    return threats
+    if command.fail_under is not None and not 0 <= command.fail_under <= 1:
+        raise InputError(f"--fail-under is a share from 0 to 1, got {command.fail_under:g}")
+    if command.seconds is not None:
+        check_positive("--seconds", command.seconds)
+    return values
 
 
-def _print_upper_end(so_far: Audit) -> None:
-    if devices.process_index() == 0:
-        tqdm.write(so_far.upper_end(), sys.stderr)
-
-
-def _save(
-    folder: Path,
-    result: Audit,
-    data: Dataset,
-    index: np.ndarray,
-    settings: dict[str, str],
-    quickly: bool,
-) -> dict[str, Any]:
-    """Write the result's files, and return its summary."""
-    summary_file, examples_file, _ = (folder / name for name in _FILES)
-    summary = {"version": 1, "jaxrobust": __version__, **settings, "class_names": data.class_names}
-    summary |= common.describe_threat(result.threat) | result.summary()
-    rows = {"index": index.tolist(), "files": data.file_names}
-    rows |= {"verdicts": result.verdicts.tolist(), "stages": result.stage.tolist()}
-    write_atomically(summary_file, json.dumps(summary | rows, indent=1).encode(), overwrite=True)
-    examples = {"index": index, "x": data.x, "x_adv": result.x_adv, "y": data.y}
-    broken = {name: array[result.broken] for name, array in examples.items()}
-    common.save_arrays(examples_file, broken, overwrite=True, quickly=quickly)
-    return summary
+def _folders(out: Path, values: tuple[float | None, ...]) -> list[Path]:
+    return [out] if len(values) == 1 else [out / f"eps-{np.float32(eps)!s}" for eps in values]
 
 
 def _gate(command: options.Audit, result: Audit) -> int:
@@ -131,22 +124,11 @@ def _gate(command: options.Audit, result: Audit) -> int:
     elif command.fail_under is None:
         return 0
     elif figure < command.fail_under:
-        reason = f"{command.gate} accuracy {figure:.2%} is under {command.fail_under:.2%}"
+        measure = result.summary()["measures"]
+        reason = f"{command.gate} {measure} {figure:.2%} is under {command.fail_under:.2%}"
     elif on_attacks and result.masking_signs:
         reason = f"gradients may be masked, so {figure:.2%} unbroken is not to be trusted"
     else:
         return 0
-    print(f"failed: {reason}, at eps {result.threat.eps!s}", file=sys.stderr)
+    print(f"failed: {reason}, at eps {result.limit()}", file=sys.stderr)
     return GATE_FAILED
-
-
-def _command_line(command: options.Audit) -> str:
-    words = ["jaxrobust", "audit", str(command.model)]
-    for field in dataclasses.fields(command):
-        value = getattr(command, field.name)
-        if value != field.default and field.name not in _DO_NOT_AFFECT_RESULTS:
-            values = value if isinstance(value, tuple) else (value,)
-            values = (",".join(map(str, values)),) if field.name == "eps" else values
-            words.append(f"--{field.name.replace('_', '-')}")
-            words += (str(part) for part in values if part is not True)
-    return shlex.join(words)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxrobust import certify
 from jaxrobust.cli import common, inputs, options
 from jaxrobust.errors import InputError
+from jaxrobust.runtime import predict
 
 
 def run(command: options.Certify) -> None:
@@ -16,15 +17,17 @@ def run(command: options.Certify) -> None:
     if transform is None and (command.risk is not None or command.sequential):
         raise InputError("--risk and --sequential do not apply to smoothing")
     model = inputs.read_model(command)
-    data, index = inputs.read_examples(command, model)
-    x, y = data.x, data.y
+    examples = inputs.read_examples(command, model)
+    data, index = examples.data, examples.index
+    x, labelled = data.x, data.y is not None
+    y = predict(model, x).argmax(axis=1) if data.y is None else data.y
     settings = common.named(command, "alpha", "seed", "simultaneous")
     if command.samples is not None:
         settings["max_samples" if command.sequential else "samples"] = command.samples
     risk = 0.01 if command.risk is None else command.risk
     known = {"y": y, "index": index}
     result: Any
-    with common.saving_finished_rows(command, known):
+    with common.saving_finished_rows(command, known, labelled):
         if command.sigma is not None:
             result = certify.smoothing(model, x, command.sigma, **settings)
         elif command.sequential:
@@ -49,4 +52,5 @@ def run(command: options.Certify) -> None:
     summary = {"examples": len(x), "accuracy": float(np.mean(result.prediction == y)), **figures}
     summary |= {"distribution": result.distribution, "alpha": result.alpha}
     summary["simultaneous"] = result.simultaneous
-    common.finish_evaluation(command, summary, common.arrays_of(result) | known, result.promise)
+    rows = common.arrays_of(result) | known
+    common.finish_evaluation(command, summary, rows, result.promise, labelled)

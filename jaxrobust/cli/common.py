@@ -16,19 +16,11 @@ from rich.table import Table
 
 from jaxrobust import transforms
 from jaxrobust.cli import options
+from jaxrobust.core.display import STABILITY
 from jaxrobust.errors import InputError, Interrupted, check_choice, refusing
 from jaxrobust.runtime import write_atomically
-from jaxrobust.threats import NORMS, Threat
 
-
-def threat_of(ball: options.Ball) -> Threat:
-    if ball.eps is None and ball.norm != "linf":
-        raise InputError(f"--norm {ball.norm} needs --eps")
-    return NORMS[ball.norm](0.1 if ball.eps is None else ball.eps)
-
-
-def describe_threat(threat: Threat) -> dict[str, Any]:
-    return {"norm": type(threat).__name__.lower(), "eps": float(str(threat.eps))}
+_ONLY_IN_JSON = "features", "eps_unit", "measures"
 
 
 def named(source: Any, *names: str) -> dict[str, Any]:
@@ -60,31 +52,46 @@ def finish_evaluation(
     command: options.Evaluation,
     summary: Mapping[str, Any],
     rows: Mapping[str, Any],
-    caveat: str = "",
+    caveat: str,
+    labelled: bool,
 ) -> None:
     """Print `summary`, and save `rows`, the arrays with one row per example."""
+    if not labelled:
+        summary = {n.replace("accuracy", "stability"): v for n, v in summary.items()}
+        caveat = f"{caveat.replace('accuracy', 'stability')}\n{STABILITY}".strip()
+    summary = {**summary, "measures": "accuracy" if labelled else "stability"}
     # Saving comes first, since printing fails if the reader of a pipe has left.
     if command.out is not None:
-        save_arrays(command.out, rows, overwrite=command.overwrite)
+        save_arrays(command.out, {**rows, **mark(labelled)}, overwrite=command.overwrite)
     if command.json:
         print(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
     else:
-        print_table((), [(name.replace("_", " "), _show(name, v)) for name, v in summary.items()])
+        shown = [(name, value) for name, value in summary.items() if name not in _ONLY_IN_JSON]
+        print_table((), [(name.replace("_", " "), _show(name, value)) for name, value in shown])
         print(caveat, end="\n" if caveat else "")
 
 
 @contextmanager
-def saving_finished_rows(command: options.Evaluation, known: dict[str, Any]) -> Iterator[None]:
+def saving_finished_rows(
+    command: options.Evaluation, known: dict[str, Any], labelled: bool
+) -> Iterator[None]:
     """If interrupted, --out gets the examples that were finished. They make no summary."""
     try:
         yield
     except Interrupted as stop:
         if command.out is not None and stop.finished.any():
             rows = {name: a[stop.finished] for name, a in (arrays_of(stop.partial) | known).items()}
-            save_arrays(command.out, rows, overwrite=command.overwrite, quickly=True)
+            save_arrays(
+                command.out, rows | mark(labelled), overwrite=command.overwrite, quickly=True
+            )
             count = stop.finished.sum()
             print(f"Saved {count} finished examples in {command.out}", file=sys.stderr)
         raise
+
+
+def mark(labelled: bool) -> dict[str, Any]:
+    """For a file of arrays whose `y` may be only the model's predictions."""
+    return {} if labelled else {"measures": np.array("stability")}
 
 
 def arrays_of(result: Any) -> dict[str, Any]:
@@ -111,4 +118,4 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _show(name: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
-    return f"{value:.2%}" if name.endswith(("accuracy", "rate")) else f"{value:.4g}"
+    return f"{value:.2%}" if name.endswith(("accuracy", "stability", "rate")) else f"{value:.4g}"

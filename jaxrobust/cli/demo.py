@@ -25,7 +25,7 @@ def run(command: options.Demo) -> None:
         check_writable(path, overwrite=command.overwrite)
     seed, overwrite, threat = command.seed, command.overwrite, jrb.Linf(0.1)
     train = partial(jrb.train, seed=seed, overwrite=overwrite)
-    train_set, (x, y) = jrb.load_data("mnist-sample", "train"), jrb.load_data("mnist-sample")
+    train_set, (x, y) = _digits("train"), _digits("test")
     table, shown = [], {}
 
     def attack(name: str, net: nnx.Module) -> None:
@@ -53,10 +53,15 @@ def run(command: options.Demo) -> None:
 
     _say(f"Auditing the robust network on {_AUDITED} images")
     x, y = x[:_AUDITED], y[:_AUDITED]
+    audit = jrb.audit(net, x, y, threat, seed)
     settings = {"command": f"jaxrobust demo --seed {seed}"}
-    report = jrb.report.audit_report(net, x, jrb.audit(net, x, y, threat, seed), settings=settings)
+    report = jrb.report.audit_report(net, x, audit, name=robust_file.name, settings=settings)
     report.save(page, overwrite=overwrite)
     print(f"\n{report}\n\nWrote", ", ".join(map(str, paths)))
+
+
+def _digits(split: str) -> tuple[Any, Any]:
+    return jrb.load_data("mnist-sample", split)
 
 
 def _mimic(net: nnx.Module, x: Any, y: Any, threat: jrb.Threat, holdout: Any, seed: int) -> None:

@@ -8,11 +8,21 @@ from typing import Annotated, Any, Literal
 import tyro
 
 
-def _number_or_fraction(words: list[str]) -> float:
-    numerator, slash, denominator = words[0].partition("/")
-    if slash and float(denominator) == 0:
-        raise ValueError(f"{words[0]} divides by zero")
-    return float(numerator) / float(denominator) if slash else float(numerator)
+class Typed(float):
+    """A number or a fraction, which prints as it was typed."""
+
+    text: str
+
+    def __new__(cls, text: str | float) -> "Typed":
+        numerator, slash, denominator = str(text).partition("/")
+        if slash and float(denominator) == 0:
+            raise ValueError(f"{text} divides by zero")
+        number = super().__new__(cls, float(numerator) / float(denominator if slash else 1))
+        number.text = str(text).strip()
+        return number
+
+    def __str__(self) -> str:
+        return self.text
 
 
 Number = Annotated[
@@ -20,7 +30,7 @@ Number = Annotated[
     tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar="NUMBER",
-        instance_from_str=_number_or_fraction,
+        instance_from_str=lambda words: Typed(words[0]),
         is_instance=lambda value: isinstance(value, float),
         str_from_instance=lambda value: [str(value)],
     ),
@@ -33,9 +43,7 @@ Numbers = Annotated[
     tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar="NUMBER[,NUMBER...]",
-        instance_from_str=lambda words: tuple(
-            _number_or_fraction([w]) for w in words[0].split(",")
-        ),
+        instance_from_str=lambda words: tuple(map(Typed, words[0].split(","))),
         is_instance=lambda value: isinstance(value, tuple),
         str_from_instance=lambda values: [",".join(map(str, values))],
     ),
@@ -45,13 +53,24 @@ Numbers = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class Common:
     data: str = "mnist-sample"
-    """A folder of images per class or of IDX files, an .npz file, or a tensorflow-datasets name."""
+    """A folder of images, with or without one for each class; one image; a CSV, Parquet or .npz
+    file; a folder of IDX files; or a tensorflow-datasets name."""
     size: tuple[int, ...] = ()
     """Scale and crop image files to this side, or height and width."""
     channels: Literal["auto", "first", "last", "none"] = "auto"
     """Where a stored array has its channels."""
     scale: float | None = None
     """The stored value of white, if the data's type does not tell."""
+    label: str | None = None
+    """A table's column of labels; by default the one named label, target, class or y."""
+    ignore: tuple[str, ...] = ()
+    """A table's columns that are not features."""
+    header_row: int | None = None
+    """The row of a CSV file's header, or 0 for none, if that is not plain."""
+    decimal: Literal[".", ","] | None = None
+    """A CSV file's decimal mark, if that is not plain."""
+    encoding: str = "utf-8"
+    """That of a CSV file, such as cp1252 or utf-16."""
     max_bytes: int = 4 * 2**30
     """Refuse data that would take more memory than this."""
     seed: int = 0
@@ -65,7 +84,16 @@ class Ball:
     norm: Literal["linf", "l2", "l1"] = "linf"
     """The norm that limits a perturbation."""
     eps: Number | None = None
-    """The largest perturbation, such as 0.1 or 8/255. For linf the default is 0.1."""
+    """The largest perturbation, such as 0.1 or 8/255. For images in linf the default is 0.1."""
+    eps_unit: Literal["raw", "std"] = "raw"
+    """For a table: each feature's own units, or its standard deviation in the table."""
+    feature_eps: tuple[str, ...] = ()
+    """NAME=EPS, for features with an eps of their own. Without --eps the others are frozen."""
+    freeze: tuple[str, ...] = ()
+    """Features that never move."""
+    bounds: tuple[str, ...] = ()
+    """Where inputs stay: LOW:HIGH, with either end left out if it is open, data for the range in
+    the data, or none. Put NAME= first for one feature. By default 0:1, and none for a table."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +109,16 @@ class Cluster:
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Common):
     model: tyro.conf.Positional[Path]
-    """A checkpoint, an .onnx file, or package.module:name for your own JAX model."""
+    """A checkpoint, an .onnx file, hf:REPOSITORY for the Hugging Face hub, or package.module:name
+    for your own JAX or PyTorch model."""
     model_channels: Literal["auto", "first", "last"] = "auto"
     """Where an ONNX graph's input has its channels, if the graph does not show it."""
+    model_output: str | None = None
+    """Which of several outputs holds the logits, by name or position, if that is not plain."""
+    class_names: str | None = None
+    """In the order of the model's outputs: joined by commas, or in a text or JSON file."""
+    no_labels: bool = False
+    """Leave the labels aside, and measure how stable the model's own predictions are."""
     mean: tuple[float, ...] = ()
     """Subtracted inside the model, so that eps stays in pixel units. One, or one a channel."""
     std: tuple[float, ...] = ()
@@ -176,6 +211,8 @@ class Attack(Cluster, Ball, Evaluation):
     """The number of runs, of which the best is kept."""
     target: int | None = None
     """Aim for this class instead of any wrong one."""
+    save_images: Path | None = None
+    """A new folder for 8-bit PNGs that are within eps and still adversarial."""
     bfloat16: bool = False
     """Take gradients in bfloat16, for accelerators. Verdicts stay float32."""
     batch_size: int | None = None
@@ -187,7 +224,7 @@ class Mimic(Ball, Evaluation):
     """Attack a classifier through its answers alone, counting every query."""
 
     model: tyro.conf.Positional[Path]
-    """A checkpoint, an .onnx file, or package.module:name for any function of a NumPy batch."""
+    """A model as for audit, or package.module:name for any function of a NumPy batch."""
     limit: int | None = 100
     """The number of targets."""
     method: Literal["shared", "published", "square", "transfer"] = "shared"
@@ -231,7 +268,9 @@ class Audit(Cluster, Ball, Evaluation):
 
     eps: Numbers | None = None  # type: ignore[assignment]
     """The largest perturbation, such as 0.1 or 8/255; or several that share their work, such as
-    1/255,2/255. For linf the default is 0.1."""
+    1/255,2/255. For images in linf the default is 0.1."""
+    name: str | None = None
+    """The model's name in the report; by default that of its file."""
     effort: Literal["quick", "standard", "thorough"] = "standard"
     """How much work to spend. Thorough includes all of AutoAttack's runs."""
     no_prove: bool = False
@@ -255,6 +294,20 @@ class Audit(Cluster, Ball, Evaluation):
     """Examples attacked at once."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Compare:
+    """Set audits of the same data side by side."""
+
+    audits: tyro.conf.Positional[tuple[Path, ...]]
+    """Folders that audit wrote, or their audit.json files."""
+    out: Path | None = None
+    """Also write the comparison to this HTML file."""
+    json: bool = False
+    """Print it as JSON."""
+    overwrite: bool = False
+    """Replace a file that already exists."""
+
+
 COMMANDS: dict[str, Callable[..., Any]] = {
-    kind.__name__.lower(): kind for kind in (Demo, Train, Attack, Audit, Mimic, Certify)
+    kind.__name__.lower(): kind for kind in (Demo, Train, Attack, Audit, Compare, Mimic, Certify)
 }

@@ -1,18 +1,22 @@
 """`jaxrobust train`."""
 
+import dataclasses
 import json
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
 from jaxrobust import training
 from jaxrobust.attacks import PGD
 from jaxrobust.cli import common, inputs, options
+from jaxrobust.cli.limits import limits_of
 from jaxrobust.errors import InputError, check_count, check_seed
 from jaxrobust.io.dataset import Dataset
+from jaxrobust.io.matching import fit_grey
 from jaxrobust.io.models import load_net
 from jaxrobust.models import as_model
 from jaxrobust.nets import ARCHITECTURES
@@ -29,10 +33,11 @@ _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
 
 def run(command: options.Train) -> None:
     check_seed(command.seed)
-    objective = _objective(command)
     data = inputs.read_split(command, "train")
-    start = _network(command, data)
-    x, y = inputs.fit_grey(data.x, as_model(start)), data.y
+    if data.y is None:
+        raise InputError(f"{command.data} has no labels, and training needs them")
+    objective, start = _objective(command, data), _network(command, data, data.y)
+    x, y = fit_grey(data.x, as_model(start)), data.y
     ramp = command.epochs / 2 if command.objective == "interval" else min(1, command.epochs / 2)
     log = sys.stderr if command.json else sys.stdout
     settings = common.named(command, "epochs", "batch_size", "learning_rate", "weight_decay")
@@ -48,12 +53,13 @@ def run(command: options.Train) -> None:
         print(f"Clean accuracy on the training split: {clean:.2%}. Saved {command.out}")
 
 
-def _objective(command: options.Train) -> training.Objective:
-    robust = command.eps is not None or command.steps is not None or command.norm != "linf"
+def _objective(command: options.Train, data: Dataset) -> training.Objective:
+    ball = dataclasses.fields(options.Ball)
+    robust = command.steps is not None or any(getattr(command, f.name) != f.default for f in ball)
     name = command.objective or ("pgd" if robust else "standard")
     if name == "standard" and robust:
         raise InputError("--eps, --norm and --steps do not apply to the standard objective")
-    threat = None if name == "standard" else common.threat_of(command)
+    threat = None if name == "standard" else limits_of(command, command.eps, data).threat
     attack = None
     if command.steps is not None:
         if name in ("fast", "interval"):
@@ -63,10 +69,10 @@ def _objective(command: options.Train) -> training.Objective:
     return common.build(name, _OBJECTIVES[name], threat=threat, attack=attack, beta=command.beta)
 
 
-def _network(command: options.Train, data: Dataset) -> Any:
+def _network(command: options.Train, data: Dataset, y: np.ndarray) -> Any:
     if command.init is None:
         architecture = ARCHITECTURES[command.net or "fc"]
-        classes = max(int(data.y.max()) + 1, len(data.class_names or ()))
+        classes = max(int(y.max()) + 1, len(data.class_names or ()))
         dropout = command.dropout or 0.0
         return architecture(data.x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
     if command.net is not None or command.dropout is not None:

@@ -117,7 +117,10 @@ def read_dataset(source: PathLike, split: str, reading: Reading) -> Dataset:
 
 def _read(source: PathLike, split: str, reading: Reading) -> Dataset:
     path = _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
-    name, suffix = source.removeprefix("tfds:") if isinstance(source, str) else "", path.suffix.lower()
+    name, suffix = (
+        source.removeprefix("tfds:") if isinstance(source, str) else "",
+        path.suffix.lower(),
+    )
     is_file_name = suffix == ".npz" or is_table(path) or is_image_file(path)
     by_name = not path.exists() and _TFDS_NAME.fullmatch(name) and not is_file_name
     if by_name or (path / "dataset_info.json").is_file():

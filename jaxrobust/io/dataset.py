@@ -48,6 +48,10 @@ class Dataset(Summarised):
         files = self.file_names and tuple(self.file_names[row] for row in rows)
         return replace(self, file_names=files, **chosen)
 
+    def without_labels(self) -> "Dataset":
+        """The same inputs, for which a model's predictions will stand in."""
+        return replace(self, y=None, class_names=None)
+
     def _lines(self) -> list[str]:
         labels = "without labels"
         if self.y is not None:

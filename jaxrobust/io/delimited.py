@@ -18,7 +18,7 @@ from jaxrobust.io.numbers import looks_numeric
 # A comma is late, since it may be a decimal mark in a file that has one of the others.
 _DELIMITERS = "\t", ";", "|", ",", " "
 # The layout is read from this many rows, of which the last few are sure to be past any title.
-_SAMPLE, _TYPICAL = 200, 9
+_SAMPLE, _TYPICAL = 200, 5
 _CELLS_AT_ONCE = 2**18
 _LONG_COUNT = 8
 _SAY_WHICH = "give the header's row as header_row or --header-row, or 0 if there is none"
@@ -51,7 +51,9 @@ def read_cells(path: Path, reading: Reading) -> Cells:
         rows = itertools.dropwhile(lambda row: row.number < (reading.header_row or 0), rows)
     sample = list(itertools.islice(rows, _SAMPLE))
     if not sample or (reading.header_row and sample[0].number != reading.header_row):
-        raise InputError(f"{f'row {reading.header_row} of ' * bool(reading.header_row)}{path} is empty")
+        raise InputError(
+            f"{f'row {reading.header_row} of ' * bool(reading.header_row)}{path} is empty"
+        )
     start, has_header = 0, bool(reading.header_row)
     if reading.header_row is None:
         start, has_header = _first_row(path, sample)
@@ -113,15 +115,15 @@ def _delimiter(path: Path, encoding: str) -> str:
 
 def _first_row(path: Path, rows: list[Row]) -> tuple[int, bool]:
     """Where in `rows` the table starts, and whether it starts with a header."""
-    typical = statistics.median_high(len(row.cells) for row in _last_with_numbers(rows))
+    with_numbers = [row for row in rows if any(map(looks_numeric, row.cells))] or rows
+    typical = statistics.median_high(len(row.cells) for row in with_numbers[-_TYPICAL:])
 
-    def is_title(row: Row, following: Row | None) -> bool:
-        if len(row.cells) < typical or sum(map(bool, row.cells)) == 1 < typical:
+    def is_title(cells: list[str], following: list[str]) -> bool:
+        if len(cells) < typical or sum(map(bool, cells)) == 1 < typical:
             return True
-        is_above_text = following is not None and not any(map(looks_numeric, following.cells))
-        return len(row.cells) > typical and is_above_text and len(following.cells) >= typical  # type: ignore[union-attr]
+        return len(cells) > typical == len(following) and not any(map(looks_numeric, following))
 
-    pairs = itertools.zip_longest(rows, rows[1:])
+    pairs = itertools.pairwise([*(row.cells for row in rows), []])
     start = next((place for place, pair in enumerate(pairs) if not is_title(*pair)), 0)
     has_header = _is_header(path, rows[start], rows[start + 1 :])
     for row in () if has_header else rows[:start]:
@@ -132,11 +134,6 @@ def _first_row(path: Path, rows: list[Row]) -> tuple[int, bool]:
                 f"data is unknown: complete it, or {_SAY_WHICH}"
             )
     return start, has_header
-
-
-def _last_with_numbers(rows: list[Row]) -> list[Row]:
-    with_numbers = [row for row in rows if any(map(looks_numeric, row.cells))] or rows
-    return with_numbers[len(with_numbers) // 2 :]
 
 
 def _is_header(path: Path, row: Row, beneath: list[Row]) -> bool:

@@ -40,7 +40,7 @@ def load_from_hub(name: str, output: Output) -> Model:
         folder = _fetched(name)
         _check_files(name, folder)
         module, processor = _loaded(name, folder)
-    plain = {setting: False for setting in _CHANGE_COLOURS if hasattr(processor, setting)}
+    plain: Any = {setting: False for setting in _CHANGE_COLOURS if hasattr(processor, setting)}
     frame = partial(_framed, partial(_processed, processor, **plain))
     model = with_channels_last(as_model(module, output=output))
     model, size = _with_colours(name, model, processor, frame)
@@ -79,7 +79,9 @@ def _check_files(name: str, folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{name} is an adapter: merge it into its model, and save that")
     files = list(read(_INDEX).get("weight_map", {}).values()) if (folder / _INDEX).exists() else []
-    if not (files or (folder / _WHOLE).exists()) or not all(f.endswith(".safetensors") for f in files):
+    if not (files or (folder / _WHOLE).exists()) or not all(
+        f.endswith(".safetensors") for f in files
+    ):
         raise InputError(f"{name} has no safetensors weights, and pickles are never opened")
     if not (folder / _SETTINGS[1]).exists():
         raise InputError(f"{name} has no {_SETTINGS[1]}, so how to prepare its images is unknown")
@@ -99,7 +101,9 @@ def _loaded(name: str, folder: Path) -> tuple[Any, Any]:
         )
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
     if missing := sorted(found["missing_keys"]):
-        raise InputError(f"{name} is no trained classifier: it has no weights for {listed(missing)}")
+        raise InputError(
+            f"{name} is no trained classifier: it has no weights for {listed(missing)}"
+        )
     return module, processor
 
 
@@ -117,7 +121,9 @@ def _with_colours(name: str, model: Model, processor: Any, frame: Any) -> tuple[
     """The model for pixels in [0, 1], and their size. Processors differ, so theirs is measured."""
     noise = np.random.default_rng(0).integers(0, _WHITE + 1, (48, 64, 3), np.uint8)
     framed, expected = frame(noise / _WHITE), _processed(processor, noise)
-    black, white = (_processed(processor, np.full_like(noise, level))[0, 0] for level in (0, _WHITE))
+    black, white = (
+        _processed(processor, np.full_like(noise, level))[0, 0] for level in (0, _WHITE)
+    )
     is_flipped = getattr(processor, "do_flip_channel_order", False)
     found = black + (white - black) * (framed[..., ::-1] if is_flipped else framed)
     if frame(noise.swapaxes(0, 1) / _WHITE).shape != framed.shape:

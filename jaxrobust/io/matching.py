@@ -21,7 +21,7 @@ def fitted_to(
     given = None if class_names is None else tuple(map(str, class_names))
     if model is None:
         return data if given is None else _with_classes(data, len(given), None, given)
-    data = _with_columns(data, model)
+    data = with_columns(data, model)
     data = replace(data, x=fit_grey(_framed(data.x, model.card.framing, reading), model))
     if data.class_names is None and given is None and model.class_names is None:
         return data
@@ -57,7 +57,7 @@ def _framed(x: np.ndarray, framing: Framing | None, reading: Reading) -> np.ndar
     return np.fromiter(map(framing.apply, x), (np.float32, shape[1:]), len(x))
 
 
-def _with_columns(data: Dataset, model: Model) -> Dataset:
+def with_columns(data: Dataset, model: Model) -> Dataset:
     names, wanted = data.feature_names, model.card.feature_names
     if names is None:
         return data
@@ -100,7 +100,9 @@ def _with_classes(
     found = [_label_of(name, indexes, classes if by_number else 0) for name in names]
     if None not in found:
         return replace(data, y=np.array(found, np.int32)[rows], class_names=shown)
-    if is_complete and all(label in (None, place) for label, place in zip(found, used, strict=True)):
+    if is_complete and all(
+        label in (None, place) for label, place in zip(found, used, strict=True)
+    ):
         return replace(data, class_names=given or data.class_names)
     known = f"they are {listed(shown)}" if shown else "they have no names"
     raise InputError(
@@ -131,7 +133,9 @@ class _Index:
         for key in ("exact", name), ("plain", _plain(name)), ("part", _plain(name)):
             if len(places := sorted(self._places.get(key, ()))) > 1:
                 meanings = " or ".join(f"{place} ({self._names[place]!r})" for place in places)
-                raise InputError(f"{name!r} may mean {kind} {meanings}: use its number or full name")
+                raise InputError(
+                    f"{name!r} may mean {kind} {meanings}: use its number or full name"
+                )
             if places:
                 return places[0]
         return None

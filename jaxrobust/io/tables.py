@@ -33,7 +33,9 @@ class _Place(NamedTuple):
     row_numbers: Sequence[int] | np.ndarray
 
     def error(self, row: int, column: str, problem: str) -> InputError:
-        return InputError(f"row {self.row_numbers[row]}, column {column!r} of {self.path} {problem}")
+        return InputError(
+            f"row {self.row_numbers[row]}, column {column!r} of {self.path} {problem}"
+        )
 
 
 def read_csv(path: Path, reading: Reading) -> Dataset:

@@ -24,7 +24,9 @@ _TRUE_IN_TRAINING = "train", "training", "is_training"
 _TRUE_IN_EVALUATION = "deterministic", "use_running_average"
 
 
-def as_model(net: ModelLike | linen.Module, params: PyTree = None, *, output: Output = None) -> Model:
+def as_model(
+    net: ModelLike | linen.Module, params: PyTree = None, *, output: Output = None
+) -> Model:
     """Wrap a classifier, in evaluation mode, without changing it.
 
     Args:

@@ -1,55 +1,28 @@
-"""An audit as one self-contained HTML page, which also shows in Jupyter and in a terminal."""
+"""An audit as a page."""
 
-import base64
-import html
-import io
 import platform
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 import jax
-import jinja2
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.figure import Figure
-from PIL import Image
 
 from jaxrobust.auditing import VERDICTS, Audit
+from jaxrobust.core.display import printable
 from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.core.shapes import InputsLike
 from jaxrobust.errors import InputError
-from jaxrobust.models import Model, ModelLike, as_model
-from jaxrobust.report import evidence
-from jaxrobust.runtime import PathLike, check_model, predict, timing, write_atomically
+from jaxrobust.io import png
+from jaxrobust.models import Model, ModelLike, as_model, ready
+from jaxrobust.report import brackets, everyday, features
+from jaxrobust.report.rendering import Report, bracket_chart, data_uri, render
+from jaxrobust.runtime import check_model, predict, timing
 from jaxrobust.threats import check_inputs
 
-_GALLERY, _CLASSES_IN_TEXT = 12, 10
-_LOADER = jinja2.PackageLoader("jaxrobust.report", "")
-_TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """An audit for people to read. It prints as `text`, and shows in Jupyter as `html`."""
-
-    html: str
-    """A whole page, which makes no network request."""
-    text: str
-    """A summary for a terminal."""
-
-    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the page."""
-        write_atomically(path, self.html.encode(errors="replace"), overwrite=overwrite)
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def _repr_html_(self) -> str:
-        # A frame keeps the page's styles out of the notebook.
-        style = "width: 100%; height: 40em; border: 0"
-        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+_GALLERY, _PICTURE_SIDE, _SMALLEST_PICTURE = 12, 256, 4
+_CLASSES_IN_TEXT, _FEATURES_IN_TEXT = 10, 5
 
 
 def audit_report(
@@ -57,71 +30,123 @@ def audit_report(
     x: InputsLike,
     audit: Audit,
     *,
+    name: str | None = None,
     class_names: Sequence[str] | None = None,
     file_names: Sequence[str] | None = None,
+    feature_names: Sequence[str] | None = None,
+    beside: Sequence[Audit] = (),
     settings: Mapping[str, Any] | None = None,
     seconds: float | None = None,
 ) -> Report:
-    """Describe an audit, with accuracy against eps and certificates for transformations.
+    """Describe an audit, with its bracket against eps and what the attacks changed.
 
     Args:
         model: The one that was audited.
         x: The inputs that were audited.
         audit: What `audit` returned.
-        class_names: By label.
+        name: The model's; by default that of its file, class or function.
+        class_names: By label; by default the model's own, if it has any.
         file_names: By row.
+        feature_names: By column, for a table.
+        beside: Audits of the same model and data at other eps, for the chart. Without any, quick
+            ones are run on a sample.
         settings: More lines for the page's last table.
         seconds: A cap on the time for measurements. The page names those that it stopped.
 
     Returns:
         The page, to `save` or to look at.
     """
-    deadline, left_out = timing.deadline_in(seconds), []
-    model, x = as_model(model), check_inputs(x, audit.threat)
-    if x.shape != audit.x_adv.shape or (x != audit.x_adv)[~audit.broken].any():
-        raise InputError("x is not the data that was audited")
-    if file_names is not None and len(file_names) != len(x):
-        raise InputError(f"there are {len(file_names)} file names for {len(x)} examples")
-    names = [] if class_names is None else [str(name) for name in class_names]
-    names += map(str, range(len(names), check_model(model, x)))
+    deadline, left_out, notes = timing.deadline_in(seconds), [], []
+    x, others = check_inputs(x, audit.threat), [one for one in beside if one is not audit]
+    _check_subject(x, audit, others)
+    model = ready(as_model(model), x)
+    classes = _names(model.class_names if class_names is None else class_names, model, x)
+    rows = _counted("file names", file_names, len(x), "example")
 
-    def in_time(name: str, measure: Callable[..., Any], *more: Any) -> Any:
+    def in_time(title: str, measure: Callable[..., Any], *more: Any) -> Any:
         try:
             return timing.by_deadline(deadline, lambda: measure(model, x, audit, *more))
         except timing.OutOfTime:
-            left_out.append(name)
+            left_out.append(title)
 
-    images, shows_broken = evidence.is_image(x), audit.broken.any()
-    gallery = images and shows_broken and in_time("broken examples", _gallery, names, file_names)
-    curve = in_time("accuracy against eps", evidence.accuracy_against_eps)
-    transforms = in_time("everyday changes", evidence.transform_certificates) if images else None
-    notes = [f"The time limit left out of this report: {', '.join(left_out)}."] * bool(left_out)
-    if transforms == []:
+    shown = _channels_last(model, x)
+    is_image = png.is_image(shown) and min(shown.shape[1:3]) >= _SMALLEST_PICTURE
+    found: dict[str, Any] = dict.fromkeys(("gallery", "moved", "frozen", "curve", "transforms"))
+    if is_image and audit.broken.any():
+        found["gallery"] = in_time("broken examples", _gallery)
+    if x.ndim == 2:
+        columns = _counted("feature names", feature_names, x.shape[1], "feature")
+        found["frozen"] = features.frozen_features(audit, columns)
+        if audit.broken.any():
+            found["moved"] = in_time("features that moved", features.moved_features, columns)
+    if others:
+        found["curve"] = brackets.from_audits([audit, *others])
+    elif brackets.can_vary(audit):
+        found["curve"] = in_time("the bracket against eps", brackets.from_a_sample)
+        if found["curve"] is None and not left_out:
+            notes.append("For a chart against eps of a model this large, audit it at several eps.")
+    if is_image:
+        found["transforms"] = in_time("everyday changes", everyday.transform_certificates)
+    if found["transforms"] == []:
         notes.append("The model is too large to certify everyday changes here: use `certify`.")
-    classes, packages = _classes(audit, names), ("jaxrobust", "jax", "flax", "numpy")
-    page = _TEMPLATES.get_template("page.html").render(
+    if left_out:
+        notes.insert(0, f"The time limit left out of this report: {', '.join(left_out)}.")
+    summary, by_class = audit.summary(), _by_class(audit, classes)
+    page = render(
+        "audit.html",
+        **found,
+        name=name or model.card.name,
         audit=audit,
-        summary=audit.summary(),
-        verdicts=VERDICTS,
-        curve=curve,
-        chart=curve and _chart(curve, audit),
+        summary=summary,
+        chart=found["curve"] and bracket_chart(found["curve"].points, summary["measures"]),
         classes=classes,
-        gallery=gallery,
+        rows=rows,
+        by_class=by_class,
         notes=notes,
-        transforms=transforms,
-        evidence=evidence,
-        settings={
-            **(settings or {}),
-            "threat": repr(audit.threat),
-            "seed": audit.seed,
-            "versions": ", ".join(f"{name} {metadata.version(name)}" for name in packages),
-            "platform": f"Python {platform.python_version()}, {jax.devices()[0].device_kind}",
-        },
+        everyday=everyday,
+        settings={**(settings or {}), **_circumstances(audit)},
     )
-    return Report(page, "\n".join([_text(audit, classes, transforms), *notes]))
+    lines = _text(audit, by_class, found["moved"], found["transforms"])
+    return Report(page, "\n".join([*lines, *notes]))
 
 
-def _classes(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
+def _check_subject(x: np.ndarray, audit: Audit, others: list[Audit]) -> None:
+    for one in audit, *others:
+        if x.shape != one.x_adv.shape or (x != one.x_adv)[~one.broken].any():
+            raise InputError("x is not the data that was audited")
+        if type(one.threat) is not type(audit.threat) or (one.y != audit.y).any():
+            raise InputError("audits in one chart must have the same labels and kind of threat")
+
+
+def _names(given: Sequence[str] | None, model: Model, x: np.ndarray) -> list[str]:
+    names = [] if given is None else list(map(str, given))
+    return names + list(map(str, range(len(names), check_model(model, x))))
+
+
+def _counted(what: str, given: Sequence[str] | None, count: int, kind: str) -> list[str]:
+    if given is not None and len(given) != count:
+        raise InputError(f"there are {len(given)} {what} for {count} {kind}s")
+    return [f"{kind} {n}" for n in range(count)] if given is None else list(map(str, given))
+
+
+def _channels_last(model: Model, x: np.ndarray) -> np.ndarray:
+    return np.moveaxis(x, 1, -1) if x.ndim == 4 and model.card.has_channels_first(x.shape) else x
+
+
+def _circumstances(audit: Audit) -> dict[str, Any]:
+    packages = "jaxrobust", "jax", "flax", "numpy"
+    is_short = all(np.size(array) == 1 for array in jax.tree.leaves(audit.threat))
+    return {
+        "threat": repr(audit.threat)
+        if is_short
+        else f"{type(audit.threat).__name__}: {audit.limit()}",
+        "seed": audit.seed,
+        "versions": ", ".join(f"{name} {metadata.version(name)}" for name in packages),
+        "platform": f"Python {platform.python_version()}, {jax.devices()[0].device_kind}",
+    }
+
+
+def _by_class(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
     """The most fragile first."""
     rows, verdicts = [], audit.verdicts
     for label in np.unique(audit.y).tolist():
@@ -133,56 +158,36 @@ def _classes(audit: Audit, names: list[str]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (row["upper"], row["lower"]))
 
 
-def _gallery(
-    model: Model, x: np.ndarray, audit: Audit, names: list[str], files: Sequence[str] | None
-) -> list[dict[str, Any]]:
+def _gallery(model: Model, x: np.ndarray, audit: Audit) -> list[dict[str, Any]]:
     broken = np.flatnonzero(audit.broken)
     rows, cards = broken[evenly_spaced(len(broken), _GALLERY)], []
-    for row, seen in zip(rows, predict(model, audit.x_adv[rows]).argmax(axis=1), strict=True):
-        change = np.atleast_3d(audit.x_adv[row] - x[row]).mean(axis=-1)
+    pairs = (_channels_last(model, images[rows]) for images in (x, audit.x_adv))
+    predicted = predict(model, audit.x_adv[rows]).argmax(axis=1)
+    for row, seen, clean, attacked in zip(rows, predicted, *pairs, strict=True):
+        change = np.atleast_3d(attacked - clean).mean(axis=-1)
         change = colormaps["RdBu_r"](0.5 + change / (2 * np.abs(change).max() or 1))[..., :3]
-        pictures = {"clean": x[row], "attacked": audit.x_adv[row], "change": change}
-        source = f"example {row}" if files is None else files[row]
-        card = {"source": source, "label": names[audit.y[row]], "seen": names[seen]}
-        cards.append({**card, "pictures": {name: _picture(a) for name, a in pictures.items()}})
+        images = {"clean": clean, "attacked": attacked, "change": change}
+        pictures = {name: data_uri(png.encoded(a, _PICTURE_SIDE)) for name, a in images.items()}
+        cards.append({"row": row, "seen": seen, "pictures": pictures})
     return cards
 
 
-def _picture(values: np.ndarray) -> str:
-    content = io.BytesIO()
-    image = Image.fromarray(np.rint(values.squeeze().clip(0, 1) * 255).astype(np.uint8))
-    image.thumbnail((256, 256))
-    image.save(content, "PNG")
-    return _data_uri(content)
-
-
-def _chart(curve: evidence.Curve, audit: Audit) -> str:
-    figure, eps = Figure(figsize=(5.2, 3.2), layout="constrained"), float(audit.threat.eps)
-    axis = figure.subplots()
-    axis.step(curve.eps, 100 * curve.unbroken, where="post", color="#b4442c", label="not broken")
-    certified = 100 * curve.certified
-    axis.fill_between([0, eps], certified, color="#2a7d5f", alpha=0.35, label="certified")
-    axis.axvline(eps, color="grey", linestyle=":", label="this audit")
-    axis.set(xlabel="eps", ylabel="examples (%)", xlim=(0, 2 * eps), ylim=(0, 102))
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=200)
-    return _data_uri(content)
-
-
-def _data_uri(png: io.BytesIO) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-
-
 def _text(
-    audit: Audit, classes: list[dict[str, Any]], transforms: list[evidence.TransformRow] | None
-) -> str:
-    lines = [str(audit), "", "Robust accuracy of the most fragile classes:"]
-    for row in classes[:_CLASSES_IN_TEXT]:
-        # repr escapes what a terminal would take for a command.
-        name = row["name"] if row["name"].isprintable() else repr(row["name"])
-        lines.append(f"  {row['lower']:6.1%} to {row['upper']:6.1%}  {name}")
+    audit: Audit,
+    by_class: list[dict[str, Any]],
+    moved: dict[str, Any] | None,
+    transforms: list[everyday.TransformRow] | None,
+) -> list[str]:
+    title = "Robust accuracy" if audit.labelled else "Stability"
+    lines = [str(audit), "", f"{title} of the most fragile classes:"]
+    for row in by_class[:_CLASSES_IN_TEXT]:
+        lines.append(f"  {row['lower']:6.1%} to {row['upper']:6.1%}  {printable(row['name'])}")
+    if moved:
+        lines += ["", "The features that mattered most, and their median move:"]
+        strongest = moved["features"][:_FEATURES_IN_TEXT]
+        lines += [f"  {row['median']:10.4g}  {printable(row['name'])}" for row in strongest]
     if transforms:
-        lines += ["", f"Correct, and certified to change under {evidence.RISK:.0%} of the time:"]
+        which = "Correct, and certified" if audit.labelled else "Certified"
+        lines += ["", f"{which} to change under {everyday.RISK:.0%} of the time:"]
         lines += [f"  {t.certified:3} of {t.examples}  {t.distribution}" for t in transforms]
-    return "\n".join(lines)
+    return lines

@@ -1,6 +1,5 @@
 """Adversarial examples that survive being saved as 8-bit images."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +26,8 @@ _NEAR_A_LEVEL, _SLACK = 1e-4, 1 + 1e-6
 _BISECTIONS = 12
 # A step of the repair, as a share of the change so far.
 _STEP = 0.1
+# A smaller lead than this share of a logit may not survive another batch's rounding.
+_CLEAR = 1e-4
 
 
 def round_to_8_bits(
@@ -85,8 +86,8 @@ def round_to_8_bits(
         success[rows] = is_allowed & achieved(all_logits(task.model, images, size), *goal)
         x_adv[success] = images[success[rows]]
     distance = np.where(success, threat.aligned(x_adv.shape).norm(x_adv - task.x), np.inf)
-    found = AttackResult(x_adv, success, np.float32(distance), np.array(result.queries))  # type: ignore[arg-type]
-    return replace(found, labelled=task.labelled)
+    queries = np.array(result.queries)
+    return AttackResult(x_adv, success, distance.astype("f4"), queries, labelled=task.labelled)
 
 
 @jax.tree_util.register_static
@@ -107,18 +108,24 @@ def _search(common: tuple[Model, int], rows: tuple[Batch, Array]) -> tuple[Array
     (model, steps), (batch, x_adv) = common, rows
     x, threat, rounded = batch.x, batch.threat, partial(_rounded, batch.threat, batch.x)
     problem = Problem(searchable(model), x, batch.y, batch.target, threat, batch.keys())
-    score = problem.objective(losses.margin if batch.target is None else losses.log_odds)
+    loss = losses.margin if batch.target is None else losses.log_odds
     length = _STEP * jnp.maximum(threat.norm(x_adv - x), 1 / WHITE)
 
+    def score(point: Array) -> tuple[Array, Array]:
+        logits = problem.model(point)
+        return problem.gain(loss, logits), logits
+
     def step(state: _State) -> _State:
-        _, success, gradient = value_and_gradient(score, state.levels / WHITE)
-        is_done = state.is_done | success
+        levels = rounded(state.point)
+        _, logits, gradient = value_and_gradient(score, levels / WHITE)
+        success, (best, next_best) = problem.achieved(logits), lax.top_k(logits, 2)[0].T
+        is_clear = success & (best - next_best > _CLEAR * jnp.maximum(jnp.abs(best), 1))
+        kept = where_rows(success & ~state.is_done, levels, state.levels)
         point = threat.ascend(state.point, x, gradient, length)
-        levels = where_rows(is_done, state.levels, rounded(point))
-        return _State(state.step + 1, point, levels, is_done)
+        return _State(state.step + 1, point, kept, state.is_done | is_clear)
 
     def unfinished(state: _State) -> Array:
-        return (state.step < steps) & ~state.is_done.all()
+        return (state.step <= steps) & ~state.is_done.all()
 
     state = _State(jnp.int32(0), x_adv, rounded(x_adv), jnp.zeros(len(x), bool))
     if steps:

@@ -15,7 +15,15 @@ from jaxrobust.compiler import tracing
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
-from jaxrobust.models import Model, StaticPartial, as_model, exact_logits, precision, ready
+from jaxrobust.models import (
+    Model,
+    StaticPartial,
+    as_model,
+    exact_logits,
+    precision,
+    ready,
+    with_channels_last,
+)
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for, choose_batch_size, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
@@ -73,6 +81,8 @@ class Task:
     seed: int
     labelled: bool = True
     """If not, `y` holds the model's own predictions."""
+    given_threat: Threat | None = None
+    """After `turned` has moved the channels: the threat in the user's layout."""
     computation: str | None = None
     """After `afresh`, a hash of the model's and the threat's operations, and all they use."""
 
@@ -90,6 +100,27 @@ class Task:
         y, target = check_labels(y, len(x), classes), check_target(target, len(x), classes)
         devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
         return cls(model, x, y, target, threat, classes, seed, labelled)
+
+    def turned(self) -> "Task":
+        """With channels last, if the threat is sure to be the same either way.
+
+        Neighbouring pixels are then neighbours in the bounds' matrices, which halves their work.
+        """
+        shape = self.x.shape
+        if not self.model.card.has_channels_first(shape) or type(self.threat) not in NORMS.values():
+            return self
+
+        def turn(array: Any) -> Any:
+            is_whole = np.ndim(array) == len(shape)
+            return np.ascontiguousarray(np.moveaxis(array, 1, -1)) if is_whole else array
+
+        x, threat = jax.tree.map(turn, (self.x, self.threat.aligned(shape)))
+        model = with_channels_last(self.model)
+        return replace(self, model=model, x=x, threat=threat, given_threat=self.threat)
+
+    def as_given(self, inputs: np.ndarray) -> np.ndarray:
+        """A view in the user's layout."""
+        return inputs if self.given_threat is None else np.moveaxis(inputs, -1, 1)
 
     def afresh(self) -> "Task":
         """For verdicts. Like jit, the rest would not notice a change to a function's globals."""

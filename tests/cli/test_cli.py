@@ -139,7 +139,7 @@ def test_several_eps_get_a_folder_each(cli):
     assert (large["eps"], small["eps"]) == (0.1, 0.02)
     assert large["broken"] > small["broken"]
     assert json.loads(Path("a/eps-0.02/audit.json").read_text())["broken"] == small["broken"]
-    assert small["command"].endswith("--eps 0.1,0.02 --effort quick --no-prove")
+    assert small["command"].endswith("--eps 1/10,0.02 --effort quick --no-prove")
     assert "decimals with a point" in cli("audit net --eps 0,03", status=1)
     assert "same value twice" in cli("audit net --eps 0.1,1/10", status=1)
 

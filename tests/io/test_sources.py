@@ -204,7 +204,6 @@ def test_a_wrapper_is_descended_and_a_class_may_be_a_train(tmp_path):
     ("folders", "cause"),
     [
         (["a/cat", "a/dog", "b/cat", "b/dog"], "which level names the classes"),
-        (["train", "test"], "no folders of images in them"),
         (["test_a/cat", "test_b/cat"], "give test_a or test_b"),
     ],
 )

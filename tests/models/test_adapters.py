@@ -92,7 +92,7 @@ def test_a_function_that_varies_is_refused():
         (lambda x: inner(x - x.mean(axis=0)), "varies"),
         (lambda x: inner(dropout(x)), "changes a module's state"),
         (lambda x: inner(np.asarray(x)), "not a JAX function"),
-        (lambda x: (inner(x), x), "one array"),
+        (lambda x: (inner(x), x), "which holds the logits"),
         (lambda x: inner(x).argsort(axis=1), "must return logits"),
         (lambda x: inner(x) * jnp.nan, "NaN"),
         (mlp([5, 3]), r"fails on examples of shape \(4,\)"),

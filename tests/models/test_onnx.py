@@ -17,8 +17,9 @@ EXPORTS = STORED / "onnx"
 ANSWERS = dict(np.load(EXPORTS / "answers.npz"))
 
 
-def write_graph(path, nodes, shape, opset=20, **weights):
-    values = [helper.make_tensor_value_info(n, 1, s) for n, s in (("x", shape), ("y", None))]
+def write_graph(path, nodes, shape, opset=20, kinds=(1, 1), outputs=("y",), **weights):
+    values = [helper.make_tensor_value_info("x", kinds[0], shape)]
+    values += [helper.make_tensor_value_info(name, kinds[1], None) for name in outputs]
     tensors = [onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items()]
     graph = helper.make_graph(nodes, "net", values[:1], values[1:], tensors)
     onnx.save(
@@ -251,6 +252,59 @@ def test_bad_files_are_named(tmp_path):
     ]:
         with pytest.raises(jrb.InputError, match=cause):
             jrb.load_model(tmp_path / name)
+
+
+def test_an_open_image_size_is_checked_at_the_size_of_the_data(tmp_path):
+    nodes, w = chain(("Conv", ["k"], {}), "Flatten", LAYER), uniform(6, 2)
+    path = write_graph(
+        tmp_path / "m.onnx", nodes, ["n", 1, "h", "w"], k=np.ones((1, 1, 2, 2), "f4"), w=w
+    )
+    model, x = jrb.load_model(path), uniform(3, 3, 4, 1)
+    sums = x[:, 1:, 1:] + x[:, 1:, :-1] + x[:, :-1, 1:] + x[:, :-1, :-1]
+    for found in jax.jit(jrb.load_model(path))(x), jrb.predict(model, x):
+        np.testing.assert_allclose(found, sums.reshape(3, 6) @ w, rtol=1e-5)
+    with pytest.raises(jrb.InputError, match=r"shape \(3, 1, 5, 5\)"):
+        jrb.predict(model, uniform(3, 5, 5, 1))
+
+
+@pytest.mark.parametrize("shape", [[1, 12, 1], ["n", 1, 12], ["n", 12]])
+def test_a_flat_input_takes_images(tmp_path, shape):
+    path = write_graph(tmp_path / "m.onnx", chain("Flatten"), shape)
+    grey, colour = uniform(2, 3, 4, 1), uniform(2, 2, 2, 3)
+    np.testing.assert_array_equal(jrb.load_model(path)(grey), grey.reshape(2, 12))
+    with pytest.raises(jrb.InputError, match=r"in which order.*channels_first"):
+        jrb.load_model(path)(colour)
+    for first, expected in (False, colour), (True, np.moveaxis(colour, -1, 1)):
+        found = jrb.load_model(path, channels_first=first)(colour)
+        np.testing.assert_array_equal(found, expected.reshape(2, 12))
+
+
+def test_a_half_precision_graph_is_attacked_and_never_certified(tmp_path):
+    # The gradients are too small for float16.
+    nodes = chain(LAYER, ("Mul", ["tiny"], {}), ("Cast", [], {"to": 1}))
+    w, tiny = np.float16(W / 1000), np.float16(2**-10)
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], kinds=(10, 1), w=w, tiny=tiny)
+    leads = np.sort(POINTS @ w.astype("f4"), axis=1)
+    audit = jrb.audit(jrb.load_model(path), POINTS, None, jrb.Linf(0.1, None))
+    assert audit.broken[leads[:, -1] - leads[:, -2] < 0.05].all()
+    assert audit.undecided.any()
+    assert not audit.certified.any()
+    assert "float16" in audit.notes[0]
+
+
+def test_of_several_outputs_the_logits_are_taken_or_asked_for(tmp_path):
+    def load(first, **options):
+        nodes = [helper.make_node("Relu", ["x"], [first]), *chain(LAYER)]
+        nodes.append(helper.make_node("Det", ["w2"], ["unused"]))
+        outputs = first, "y", "unused"
+        path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], outputs=outputs, w=W, w2=W[:, :2])
+        return jrb.load_model(path, **options)(POINTS)
+
+    np.testing.assert_array_equal(load("logits"), POINTS)
+    with pytest.raises(jrb.InputError, match=r"'features' of shape \(2, 2\), 'y'.*--model-output"):
+        load("features")
+    for output in "y", 1:
+        np.testing.assert_allclose(load("features", output=output), POINTS @ W, rtol=1e-5)
 
 
 def test_a_stated_layout_overrides_the_one_that_the_graph_shows():

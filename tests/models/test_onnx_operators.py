@@ -37,7 +37,10 @@ def leaves(values):
 
 
 def is_accepted(case):
-    nodes, plain = case.model.graph.node, all(v.type.HasField("tensor_type") for v in case.model.graph.input)
+    nodes, plain = (
+        case.model.graph.node,
+        all(v.type.HasField("tensor_type") for v in case.model.graph.input),
+    )
     return (
         {name_of(node) for node in nodes} <= OPERATORS.keys()
         and plain

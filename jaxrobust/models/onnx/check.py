@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.errors import InputError, first_line, refusing
-from jaxrobust.models.onnx.ends import inputs_of, shape_of
+from jaxrobust.models.onnx.ends import Type, inputs_of, shape_of
 from jaxrobust.models.onnx.graph import Graph
 
 # Stands in for a height or width that the graph leaves open, until there is data.
@@ -32,11 +32,6 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _dtype = onnx.helper.tensor_dtype_to_np_dtype
 
 
-class _Type(NamedTuple):
-    shape: tuple[int | None, ...]
-    dtype: np.dtype
-
-
 def probe_shape(shape: tuple[int | None, ...]) -> list[int]:
     return [shape[0] or 2, *(size or _PROBE_SIZE for size in shape[1:])]
 
@@ -49,10 +44,7 @@ def checked_types(name: str, proto: Any, sizes: list[int]) -> dict[str, Any]:
             f"values an example and {_MOST_INPUTS:,} a batch"
         )
     graph = onnx.shape_inference.infer_shapes(_without_weights(proto, sizes), data_prop=True).graph
-    # An output of which nothing is known may be the logits.
-    types = {value.name: _Type((sizes[0], None), np.dtype("f4")) for value in graph.output}
-    for tensor in graph.initializer:
-        types[tensor.name] = _Type(tuple(tensor.dims), _dtype(tensor.data_type))
+    types = {t.name: Type(tuple(t.dims), _dtype(t.data_type)) for t in graph.initializer}
     given = {value.name for value in graph.input}
     for value in (*graph.input, *graph.value_info, *graph.output):
         kind, shape = value.type.tensor_type, shape_of(value)
@@ -64,7 +56,7 @@ def checked_types(name: str, proto: Any, sizes: list[int]) -> dict[str, Any]:
         if kind.elem_type:
             shape = shape if kind.HasField("shape") else (None, None)
             with_batch = (shape[0] or sizes[0], *shape[1:]) if shape else ()
-            types[value.name] = _Type(with_batch, _dtype(kind.elem_type))
+            types[value.name] = Type(with_batch, _dtype(kind.elem_type))
     return types
 
 

@@ -15,6 +15,11 @@ _LOOKUPS = {"ArrayFeatureExtractor", "Gather"}
 _NUMBERS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
 
 
+class Type(NamedTuple):
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+
 class Scores(NamedTuple):
     """The value whose largest entry is the class."""
 
@@ -77,7 +82,8 @@ def keep_scores(
     sources = {scores.name for scores in labels.values()}
     retold = {name for name in names if sources & ancestors([name], graph.node)} - labels.keys()
     offered = [name for name in names if wanted is not None or name not in retold]
-    parts = {name: inferred[labels[name].name if name in labels else name] for name in offered}
+    unknown = Type((rows, None), np.dtype(np.float32))
+    parts = {n: inferred.get(labels[n].name if n in labels else n, unknown) for n in offered}
     chosen = choose_output(parts, rows, wanted)
     scores = labels.get(chosen, Scores(chosen))
     if len(names) == 1 and scores.class_names is None:
@@ -113,7 +119,7 @@ def _beneath_label(name: str, makers: Mapping[str, Any], graph: Any) -> Scores |
             return Scores(node.output[1], listed and _texts(listed))
         if node.op_type == "ArgMax":
             is_usual = settings.get("axis", 0) in (1, -1) and not settings.get("select_last_index")
-            return Scores(node.input[0], classes) if is_usual else None
+            return Scores(_before_sharing_out(node.input[0], makers), classes) if is_usual else None
         if node.op_type in _LOOKUPS and node.input[0] in stored and classes is None:
             listed = onnx.numpy_helper.to_array(stored[node.input[0]])
             name, classes = node.input[1], _texts(listed.ravel().tolist())
@@ -126,13 +132,33 @@ def _beneath_label(name: str, makers: Mapping[str, Any], graph: Any) -> Scores |
     return None
 
 
+def _before_sharing_out(name: str, makers: Mapping[str, Any]) -> str:
+    """skl2onnx makes one-against-all probabilities p sum to 1, which keeps their order.
+
+    It writes (p + none) / (sum + none * classes), where `none` is 1 if the sum is 0.
+    """
+
+    def operands(value: str, operator: str) -> list[str]:
+        node = makers.get(value)
+        return [*(node.input if node and node.op_type == operator else ()), "", ""]
+
+    above, below, *_ = operands(name, "Div")
+    (shares, none, *_), (total, guard, *_) = operands(above, "Add"), operands(below, "Add")
+    tested = operands(operands(operands(none, "Cast")[0], "Not")[0], "Cast")[0]
+    is_guarded = none in operands(guard, "Mul") and tested == total
+    is_squashed = any(operands(shares, "Reciprocal"))
+    return (
+        shares if is_guarded and is_squashed and operands(total, "ReduceSum")[0] == shares else name
+    )
+
+
 def _texts(labels: list[Any]) -> tuple[str, ...]:
     return tuple(v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in labels)
 
 
 def _unsquash(classifier: Any) -> None:
     """Its label is the largest raw score. A lone score s means (-s, s)."""
-    settings = attributes_of(classifier) | {"post_transform": b"NONE"}
+    settings: dict[str, Any] = attributes_of(classifier) | {"post_transform": b"NONE"}
     if len(settings.get("intercepts", ())) == 1:
         for name in "coefficients", "intercepts":
             settings[name] = [-value for value in settings[name]] + settings[name]

@@ -24,7 +24,9 @@ class Node(NamedTuple):
     def run(self, values: dict[str, Any]) -> None:
         """Add its outputs to `values`."""
         with jax.named_scope(self.operator):
-            result = OPERATORS[self.operator](*map(values.__getitem__, self.inputs), **self.attributes)
+            result = OPERATORS[self.operator](
+                *map(values.__getitem__, self.inputs), **self.attributes
+            )
         results = result if isinstance(result, list) else [result]
         values.update((n, value) for n, value in zip(self.outputs, results, strict=False) if n)
 

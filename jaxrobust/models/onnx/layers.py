@@ -145,7 +145,7 @@ def average_pool(x: Array, *, count_include_pad: int = 0, **how: Any) -> Array:
     if count_include_pad:
         counted = jnp.pad(counted, [(0, 0), (0, 0), *windows.declared], constant_values=1)
         edges = np.subtract(windows.padding, windows.declared).tolist()
-        # ONNX then counts what rounding up adds too. onnxruntime does not, so such a file is refused.
+        # ONNX then counts the overhang too. onnxruntime does not, so such a file is refused.
         if max(windows.dilations) > 1:
             counted, edges = jnp.pad(counted, [(0, 0), (0, 0), *edges], constant_values=1), None
     total = windows.reduce(x, 0.0, lax.add, windows.padding)

@@ -71,7 +71,7 @@ def local_response_norm(
     return x / (bias + alpha / size * nearby) ** beta
 
 
-def lp_norm(x: Array, *, axis: int = -1, p: float = 2) -> Array:
+def lp_norm(x: Array, *, axis: int = -1, p: Any = 2) -> Array:
     """A vector of zeros stays as it is."""
     length = jnp.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
     return x / jnp.maximum(length, jnp.finfo(x.dtype).tiny)

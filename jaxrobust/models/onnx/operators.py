@@ -36,7 +36,7 @@ def is_half(dtype: Any) -> bool:
 
 def widened(array: np.ndarray) -> np.ndarray:
     """All floating-point values are held in float32."""
-    return array.astype(np.float32) if is_half(array.dtype) or array.dtype == float else array
+    return array.astype(np.float32) if is_half(array.dtype) or array.dtype == np.float64 else array
 
 
 def cast(x: Any, dtype: Any) -> Any:
@@ -44,7 +44,7 @@ def cast(x: Any, dtype: Any) -> Any:
         return widened(np.asarray(x).astype(dtype))
     if is_half(dtype):
         return _rounded(x.astype(jnp.float32), dtype)
-    return x.astype(jnp.float32 if dtype == float else jax.dtypes.canonicalize_dtype(dtype))
+    return x.astype(jnp.float32 if dtype == np.float64 else jax.dtypes.canonicalize_dtype(dtype))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -283,9 +283,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Expand": lambda x, shape: _library(x).broadcast_to(
         x, np.broadcast_shapes(x.shape, _whole(shape))
     ),
-    "Flatten": lambda x, axis=1: x.reshape(
-        math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    ),
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "GRU": recurrent.gru,
     "Gather": lambda x, indices, axis=0: _library(x, indices).take(x, indices, axis),
     "GatherElements": _gather_elements,

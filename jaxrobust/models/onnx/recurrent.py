@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[bytes, Callable[[Array], Array]] = {
 
 
 class _Direction(NamedTuple):
-    index: int
+    number: int
     kernel: Array
     bias: Array
     """The kernel and the bias are those of the hidden values."""
@@ -61,7 +61,7 @@ def lstm(
         (hidden, memory), (gate, squash, show) = state, own.activations
         total = incoming + hidden @ own.kernel.T + own.bias
         enter, leave, keep, new = jnp.split(total, 4, axis=-1)
-        peeps = (0, 0, 0) if peepholes is None else peepholes[own.index].reshape(3, -1)
+        peeps = (0, 0, 0) if peepholes is None else peepholes[own.number].reshape(3, -1)
         enter = gate(enter + peeps[0] * memory)
         keep = 1 - enter if input_forget else gate(keep + peeps[2] * memory)
         memory = keep * memory + enter * squash(new)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[bytes, Any] = {
     b"round_prefer_floor": lambda place: np.ceil(place - 0.5),
     b"round_prefer_ceil": lambda place: np.floor(place + 0.5),
     b"floor": np.floor,

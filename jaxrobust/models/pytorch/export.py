@@ -4,7 +4,8 @@ import ast
 import contextlib
 import io
 import logging
-import re
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -79,31 +80,37 @@ def _exported(snapshot: Snapshot, x: torch.Tensor) -> Any:
         onnxscript.optimizer.inline(exported.model)
         onnxscript.optimizer.fold_constants(exported.model, onnx_shape_inference=True)
         onnxscript.optimizer.remove_unused_nodes(exported.model)
-        return exported.model_proto
+        proto = exported.model_proto
     except Exception as error:
-        raise _failure(_untranslated_layer(snapshot, program, error), _cause(error)) from error
+        raise _failure(_untranslated_layer(snapshot, error), _cause(error)) from error
+    # `len(x)`, or a branch on it, ties the graph to its batch size, yet the input may stay open.
+    limits = list(program.range_constraints.values())
+    if not limits or any(limit.upper < sys.maxsize for limit in limits):
+        proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = len(x)
+    return proto
 
 
 def _failure(layer: str, cause: str) -> InputError:
     return InputError(f"the PyTorch module cannot be exported, at {layer}: {cause}. {_INSTEAD}")
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *(_causes(error.__cause__) if error.__cause__ else ())]
+
+
 def _cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = _causes(error)[-1]
     if "DataDependent" in type(error).__name__:
         return "its control flow or shapes depend on the input's values"
     return first_line(error).rstrip(".")
 
 
-def _untranslated_layer(snapshot: Snapshot, program: Any, error: BaseException) -> str:
-    """The exporter names only the operation, as "%name"."""
-    named = re.search(r"node %(\w+)", f"{error} {error.__cause__}")
-    for node in program.graph.nodes:
-        if named and named[1].lstrip("_").startswith(node.name) and node.op == "call_function":
-            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            return snapshot.layer_named(paths[-1] if paths else "")
-    return snapshot.layer_named("")
+def _untranslated_layer(snapshot: Snapshot, error: BaseException) -> str:
+    """The exporter's message names only the operation, whose node knows its layer."""
+    frames = (frame for one in _causes(error) for frame, _ in traceback.walk_tb(one.__traceback__))
+    nodes = [node for f in frames if isinstance(node := f.f_locals.get("node"), torch.fx.Node)]
+    layers = list(nodes[-1].meta.get("nn_module_stack", {}).values()) if nodes else []
+    return snapshot.layer_named(layers[-1][0] if layers else "")
 
 
 def _layer_of(snapshot: Snapshot, node: Any) -> str:
