@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,6 +16,7 @@ from jaxrobust.auditing.plan import EFFORTS, EffortName, Plan
 from jaxrobust.auditing.progress import ProgressFile
 from jaxrobust.auditing.result import Audit
 from jaxrobust.auditing.run import Run
+from jaxrobust.core.checks import check_batch
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.models import ModelLike, as_model
@@ -140,14 +142,18 @@ def _ledgers(
     model: ModelLike, x: Any, y: Any, threats: list[Threat], seed: int, batch_size: int | None
 ) -> list[Ledger]:
     ledgers: list[Ledger] = []
-    model = as_model(model)  # Once, since a PyTorch module is exported for each wrapping.
+    # Once, since a PyTorch module is exported for each wrapping.
+    model, x = as_model(model), check_batch(x)
     for threat in threats:
-        task = Task.of(model, x, y, threat, seed=seed)
+        # The judge's own logits will give any missing labels, so that the two cannot disagree.
+        task = Task.of(model, x, np.zeros(len(x)) if y is None else y, threat, seed=seed)
         # The ledgers pass examples to each other, so all must have one layout.
         task = (task.turned() if {*map(type, threats)} <= {*NORMS.values()} else task).afresh()
         check_finite_eps(threat, "an audit")
         check_count("the number of examples", len(task.x))
-        judge = Judge(task, batch_size)
         is_known = ledgers and np.array_equal(task.x, ledgers[0].task.x)
-        ledgers.append(Ledger(task, judge, ledgers[0].logits if is_known else judge.logits(task.x)))
+        logits = ledgers[0].logits if is_known else Judge(task, batch_size).logits(task.x)
+        if y is None:
+            task = replace(task, y=logits.argmax(axis=1).astype(np.int32), labelled=False)
+        ledgers.append(Ledger(task, Judge(task, batch_size), logits))
     return ledgers

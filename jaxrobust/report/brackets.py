@@ -57,11 +57,10 @@ def from_a_sample(model: Model, x: np.ndarray, first: Audit) -> Curve | None:
     fallen = np.logical_or.accumulate(np.isin(verdicts, ("broken", "misclassified")))
     proved = np.logical_or.accumulate(verdicts[::-1] == "certified")[::-1] & ~fallen
     eps, is_one_number = _mean_eps(first), first.threat.eps.size == 1
-    labels = [
-        written(factor * eps) if is_one_number else f"{factor:g} times" for factor in _FACTORS
-    ]
-    labels[own] = first.limit()
-    columns = np.multiply(_FACTORS, eps), labels, proved.mean(axis=1), 1 - fallen.mean(axis=1)
+    labels = [f"{factor:g}\u00d7 this audit's" for factor in _FACTORS]
+    if is_one_number:
+        labels = [first.limit() if factor == 1 else written(factor * eps) for factor in _FACTORS]
+    columns = np.multiply(_FACTORS, eps), labels, proved.mean(axis=1), (~fallen).mean(axis=1)
     return Curve([Point(*row) for row in zip(*columns, strict=True)], len(rows), is_sampled=True)
 
 

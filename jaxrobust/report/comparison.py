@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.auditing import VERDICTS, outwards, written
+from jaxrobust.auditing import VERDICTS, written
 from jaxrobust.core.display import STABILITY, printable
 from jaxrobust.errors import InputError, refusing
-from jaxrobust.report.rendering import Report, render
+from jaxrobust.report.rendering import TITLES, Report, bracket, render
 from jaxrobust.runtime import PathLike
 
 SUMMARY_FILE, SUMMARY_VERSION = "audit.json", 1
@@ -102,14 +102,14 @@ def comparison(paths: Sequence[PathLike]) -> dict[str, Any]:
 
 
 def comparison_report(found: dict[str, Any]) -> Report:
-    lines = [f"Robust {found['measures']} on the same {found['examples']:,} examples."]
+    lines = [f"{TITLES[found['measures']]} on the same {found['examples']:,} examples."]
     lines += [STABILITY] * (found["measures"] == "stability")
     for group in found["threats"]:
         lines += ["", f"{group['threat']}:"]
         for row in group["audits"]:
-            (lower, upper), clean = outwards(*row["bracket"]), row["clean_accuracy"]
+            span, clean = bracket(*row["bracket"]), row["clean_accuracy"]
             clean = "" if clean is None else f"  clean {clean:7.2%}"
-            lines.append(f"  {lower:>7} to {upper:>7}{clean}  {row['model']}")
+            lines.append(f"  {span:>18}{clean}  {row['model']}")
             lines += [f"      {warning}" for warning in row["warnings"]]
         lines += group["findings"]
     return Report(render("comparison.html", **found), "\n".join(map(printable, lines)))

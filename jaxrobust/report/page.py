@@ -17,7 +17,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.io import png
 from jaxrobust.models import Model, ModelLike, as_model, ready
 from jaxrobust.report import brackets, everyday, features
-from jaxrobust.report.rendering import Report, bracket_chart, data_uri, render
+from jaxrobust.report.rendering import TITLES, Report, bracket_chart, data_uri, render
 from jaxrobust.runtime import check_model, predict, timing
 from jaxrobust.threats import check_inputs
 
@@ -178,7 +178,7 @@ def _text(
     moved: dict[str, Any] | None,
     transforms: list[everyday.TransformRow] | None,
 ) -> list[str]:
-    title = "Robust accuracy" if audit.labelled else "Stability"
+    title = TITLES[audit.summary()["measures"]]
     lines = [str(audit), "", f"{title} of the most fragile classes:"]
     for row in by_class[:_CLASSES_IN_TEXT]:
         lines.append(f"  {row['lower']:6.1%} to {row['upper']:6.1%}  {printable(row['name'])}")

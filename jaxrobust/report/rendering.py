@@ -20,7 +20,7 @@ from jaxrobust.runtime import PathLike, write_atomically
 
 _LOADER = jinja2.PackageLoader("jaxrobust.report", "")
 _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
-_TEMPLATES.globals |= {"verdicts": VERDICTS, "outwards": outwards, "stability": STABILITY}
+TITLES = {"accuracy": "Robust accuracy", "stability": "Stability"}
 _PROVED, _UNBROKEN, _BETWEEN = "#2a7d5f", "#b4442c", "#e6bd55"
 _LEVEL_TICKS = 6
 
@@ -48,7 +48,12 @@ class Report:
 
 
 def render(template: str, **values: Any) -> str:
+    values |= {"verdicts": VERDICTS, "titles": TITLES, "stability": STABILITY, "bracket": bracket}
     return _TEMPLATES.get_template(template).render(date=datetime.date.today(), **values)
+
+
+def bracket(lower: float, upper: float) -> str:
+    return f"exactly {lower:.2%}" if lower == upper else " to ".join(outwards(lower, upper))
 
 
 def data_uri(png: bytes) -> str:
@@ -63,7 +68,7 @@ def bracket_chart(points: Sequence[Point], measure: str) -> str:
     axis.vlines(eps, low, high, color=_BETWEEN, linewidth=6, label="undecided")
     axis.plot(eps, high, "v:", color=_UNBROKEN, label="not broken", clip_on=False)
     axis.plot(eps, low, "^:", color=_PROVED, label="certified", clip_on=False)
-    axis.set(xlabel="eps", ylabel=f"robust {measure} (%)", ylim=(-2, 102))
+    axis.set(xlabel="eps", ylabel=f"{TITLES[measure].lower()} (%)", ylim=(-2, 102))
     axis.set_xlim(0, 1.06 * max(eps) or 1)
     axis.set_xticks(eps, map(_tick, labels), rotation=45 * (len(eps) > _LEVEL_TICKS))
     axis.spines[["top", "right"]].set_visible(False)
@@ -75,5 +80,5 @@ def bracket_chart(points: Sequence[Point], measure: str) -> str:
 
 def _tick(label: str) -> str:
     """The number that a label starts with. The page's table has the whole of it."""
-    number = re.match(r"[\d.][\d./e+-]*", label)
-    return "given" if number is None else number[0] + "\u00d7" * label.endswith(" times")
+    number = re.match("[0-9.][0-9./e+\u00d7-]*", label)
+    return "given" if number is None else number[0]
