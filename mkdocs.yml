@@ -51,6 +51,9 @@ nav:
   - Start here: index.md
   - Guides:
       - Your own model and data: models-and-data.md
+      - PyTorch and the hub: pytorch.md
+      - ONNX and scikit-learn: onnx.md
+      - Tables: tables.md
       - Audit: audit.md
       - Proofs: proofs.md
       - Attacks: attacks.md

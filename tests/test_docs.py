@@ -13,11 +13,13 @@ from pathlib import Path
 import nbclient
 import nbformat
 import numpy as np
+import own_models
 import pytest
 from PIL import Image
 from shape_checks import public_members, public_names
 
 from jaxrobust.cli import main
+from jaxrobust.models.onnx.operators import OPERATORS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -31,7 +33,7 @@ def snippets(page):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """The `model.onnx` and `images` that the docs suppose you have."""
+    """The models and data that the docs suppose you have."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests" / "data" / "onnx" / "mlp-script-any.onnx", "model.onnx")
     for index, pixels in enumerate(
@@ -39,12 +41,20 @@ def users_folder(tmp_path, monkeypatch):
     ):
         Path(f"images/{index % 5}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(f"images/{index % 5}/{index}.png")
+    shutil.copytree("images/0", "photos")
+    own_models.write_pipeline_and_table()
 
 
 @pytest.mark.examples
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets(page, users_folder):
     names = {"__name__": "__main__"}
+    if any("hf:" in code for _, code in snippets(page)):
+        pytest.importorskip("torch")
+        pytest.importorskip("transformers")
+        # A folder of that name takes the place of the hub.
+        own_models.hub_model(Path("microsoft/resnet-50"))
+        names |= own_models.module_and_tensors()
     for language, code in snippets(page):
         if language == "python":
             exec(code, names)
@@ -98,6 +108,12 @@ def test_docstring_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], {}, name, None, 0)
     assert not doctest.DocTestRunner().run(example).failed
+
+
+def test_the_docs_list_the_onnx_operators():
+    section = (ROOT / "docs" / "onnx.md").read_text().rpartition("cannot.")[2].partition("ONNX")[0]
+    listed = set(re.findall(r"\b[A-Z]\w+", section)) - {"From"}
+    assert listed == {name.rpartition(".")[2] for name in OPERATORS}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
@@ -23,3 +23,5 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: .ci/run
+        env:
+          TORCH_INSTALLER: pipx run uv pip install --torch-backend cpu

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import own_models
 import pytest
 import sklearn.datasets
 from PIL import Image
@@ -12,7 +13,8 @@ from jaxrobust.cli import main
 
 pytestmark = pytest.mark.torch
 
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 
 
 @pytest.fixture
@@ -28,15 +30,7 @@ def photos(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
-    torch.manual_seed(0)
-    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
-    config = transformers.ResNetConfig(
-        id2label=dict(enumerate(["ant", "bee, honeybee", "cat"])), **sizes
-    )
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "model")
-    processor = {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 16}}
-    (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(processor))
-    return tmp_path / "model"
+    return own_models.hub_model(tmp_path / "model")
 
 
 def assert_matches_the_pipeline(name, photos):
