@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 
 from jaxrobust.attacks import masking
-from jaxrobust.core.checks import check_labels, check_target
+from jaxrobust.core.checks import check_target
 from jaxrobust.core.display import Summarised, median, share
 from jaxrobust.core.rows import example_keys, flat_rows, is_traced, per_row, where_rows
 from jaxrobust.core.shapes import (
@@ -30,7 +31,7 @@ from jaxrobust.core.shapes import (
 )
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
-from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits, ready
+from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits, labels_for, ready
 from jaxrobust.models.searchable import Searchable, searchable
 from jaxrobust.threats import Threat, Units, check_finite_eps, check_inputs, check_threat, is_in_box
 
@@ -167,11 +168,14 @@ class Attack(ABC):
         else:
             x = check_inputs(x, threat)
         x, labelled = jnp.asarray(x, jnp.float32), y is not None
-        model = searchable(ready(as_model(model), x))
+        whole = ready(as_model(model), x)
+        model = searchable(whole)
         self.check(threat, targeted=target is not None)
         classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
-        y = y if labelled else jax.jit(exact_logits)(model, x).argmax(axis=1)
-        y = _labels(y, len(x), classes, check_labels)
+        if labelled:
+            y = _labels(y, len(x), classes, partial(labels_for, whole.card))
+        else:
+            y = jax.jit(exact_logits)(model, x).argmax(axis=1)
         if target is not None:
             target = _labels(target, len(x), classes, check_target)
         keys = example_keys(jax.random.key(0) if key is None else key, jnp.arange(len(x)))

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -16,7 +15,6 @@ from jaxrobust.auditing.plan import EFFORTS, EffortName, Plan
 from jaxrobust.auditing.progress import ProgressFile
 from jaxrobust.auditing.result import Audit
 from jaxrobust.auditing.run import Run
-from jaxrobust.core.checks import check_batch
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.models import ModelLike, as_model
@@ -143,17 +141,16 @@ def _ledgers(
 ) -> list[Ledger]:
     ledgers: list[Ledger] = []
     # Once, since a PyTorch module is exported for each wrapping.
-    model, x = as_model(model), check_batch(x)
+    model = as_model(model)
     for threat in threats:
-        # The judge's own logits will give any missing labels, so that the two cannot disagree.
-        task = Task.of(model, x, np.zeros(len(x)) if y is None else y, threat, seed=seed)
+        task = Task.checked(model, x, y, threat, seed=seed)
         # The ledgers pass examples to each other, so all must have one layout.
         task = (task.turned() if {*map(type, threats)} <= {*NORMS.values()} else task).afresh()
         check_finite_eps(threat, "an audit")
         check_count("the number of examples", len(task.x))
         is_known = ledgers and np.array_equal(task.x, ledgers[0].task.x)
         logits = ledgers[0].logits if is_known else Judge(task, batch_size).logits(task.x)
-        if y is None:
-            task = replace(task, y=logits.argmax(axis=1).astype(np.int32), labelled=False)
+        # From the judge's own logits, so that no example can seem misclassified.
+        task = task.with_predictions(logits)
         ledgers.append(Ledger(task, Judge(task, batch_size), logits))
     return ledgers

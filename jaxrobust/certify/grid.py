@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust.core.checks import check_batch, check_labels
+from jaxrobust.core.checks import check_batch
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import check_count
-from jaxrobust.models import Model, ModelLike, exact_logits, top_class
+from jaxrobust.models import Model, ModelLike, exact_logits, labels_for, top_class
 from jaxrobust.runtime import devices, placed_model, predict
 from jaxrobust.runtime.batching import batch_size_for, map_batches
 from jaxrobust.transforms import Transform, checked_transform
@@ -36,7 +36,7 @@ def empirical_robust_accuracy(
     channels_first = model.card.has_channels_first(x.shape)
     transform = checked_transform(transform, x, channels_first=channels_first)
     grid, clean = transform.grid(points), predict(model, x, batch_size=batch_size)
-    y = clean.argmax(axis=1) if y is None else check_labels(y, *clean.shape)
+    y = clean.argmax(axis=1) if y is None else labels_for(model.card, y, *clean.shape)
     size = batch_size_for(model, x, len(jax.tree.leaves(grid)[0]), batch_size)
 
     def survives(one: np.ndarray, label: int) -> bool:

@@ -72,7 +72,7 @@ class Prover:
         memory: float = MEMORY,
     ) -> Iterator[tuple[int, Outcome]]:
         """Each row in turn, with what was found of it within those limits."""
-        least_seen, seen_wrong = self._observe(rows)
+        least_seen, seen_wrong, wrong_in_source = self._observe(rows)
 
         def decide(row: int, cancelled: threading.Event) -> tuple[Outcome, float]:
             allowance = Allowance(timing.deadline_in(seconds), memory, cancelled)
@@ -85,6 +85,11 @@ class Prover:
                         f"bounds give example {row} a lead of at least {lead:.6g}, but the model "
                         f"was seen to have {least_seen[row]:.6g}: they misread it, so nothing is "
                         "proved"
+                    )
+                if found.margin > 0 and wrong_in_source[row]:
+                    raise InputError(
+                        f"bounds prove example {row} for the exported model, but the module itself "
+                        "changes its prediction there: the export differs, so nothing is proved"
                     )
                 yield row, found
                 bar.update()
@@ -116,10 +121,10 @@ class Prover:
         region = Region.round(self._task.model, x, threat)
         return Attempt(self._network, self._head, region, y, allowance)
 
-    def _observe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By row of the task: the least lead seen near it, and whether a wrong prediction was."""
-        task = self._task
-        least, wrong = np.empty(len(task.x)), np.empty(len(task.x), bool)
+    def _observe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By row: the least lead seen near it, and whether the model, or its source, was wrong."""
+        task, source = self._task, self._task.model.card.source
+        least, (wrong, in_source) = np.empty(len(task.x)), np.zeros((2, len(task.x)), bool)
         for part, found in task.each(_observe_batch, rows, self._size, "", False):
             if found.escapes.any():
                 raise InputError("the threat projects beyond its own limits, so nothing is proved")
@@ -129,7 +134,11 @@ class Prover:
             wrong[part] = found.wrong.any(axis=1)
             for place, row in enumerate(part):
                 self._compare(row, take_rows(found, place))
-        return least, wrong
+                if source is not None:
+                    points = found.points[place]
+                    predicted = self._head.predictions(source(points), len(points))
+                    in_source[row] = (predicted != task.y[row]).any()
+        return least, wrong, in_source
 
     def _compare(self, row: int, found: comparison.Observations) -> None:
         """Long sums can differ a lot by rounding. Bounds at the very point show by how much."""

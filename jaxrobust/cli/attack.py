@@ -13,7 +13,7 @@ from jaxrobust.cli.limits import check_eps, limits_of
 from jaxrobust.core.checks import check_labels
 from jaxrobust.errors import InputError
 from jaxrobust.io import png
-from jaxrobust.models import achieved, ready
+from jaxrobust.models import achieved, by_position, ready
 from jaxrobust.runtime import chance_hint, predict, round_to_8_bits, run_attack
 from jaxrobust.runtime.files import check_writable, write_atomically
 
@@ -45,7 +45,7 @@ def run(command: options.Attack) -> None:
     data, limits = examples.data, limits_of(command, eps, examples.split)
     if command.save_images is not None and not png.is_image(data.x):
         raise InputError(f"--save-images needs grey or RGB images, got shape {data.x.shape}")
-    model, labelled = ready(model, data.x), data.y is not None
+    model, labelled = by_position(ready(model, data.x)), data.y is not None
     logits = predict(model, data.x)
     y = logits.argmax(axis=1) if data.y is None else check_labels(data.y, *logits.shape)
     known, settings = (

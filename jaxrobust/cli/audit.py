@@ -16,7 +16,7 @@ from jaxrobust.cli import audit_files, common, inputs, options
 from jaxrobust.cli.limits import check_eps, limits_of
 from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.models import ready
+from jaxrobust.models import by_position, ready
 from jaxrobust.report import audit_report
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.files import check_writable
@@ -38,7 +38,7 @@ def run(command: options.Audit, started: float) -> int:
     model = inputs.read_model(command)
     examples = inputs.read_examples(command, model)
     data, limits = examples.data, [limits_of(command, eps, examples.split) for eps in values]
-    model = ready(model, data.x)
+    model = by_position(ready(model, data.x))
 
     def seconds_left(reserved: float) -> float | None:
         if command.seconds is None:

@@ -61,7 +61,9 @@ def read_examples(command: options.Evaluation, model: Model | None) -> Examples:
     rows = first_rows(split.y, len(split.x), command.limit or len(split.x))
     data = split.take(rows) if len(rows) < len(split.x) else split
     data = data.without_labels() if command.no_labels else data
-    source_hash = fingerprint((data.x if data.checksums is None else data.checksums, data.y))
+    source_hash = fingerprint((data.x, data.y))
+    if data.checksums is not None:
+        source_hash = fingerprint((data.checksums, data.y, command.scale, command.size))
     data = fitted_to(data, model, names, reading_of(command, model))
     return Examples(data, rows, split if model is None else with_columns(split, model), source_hash)
 

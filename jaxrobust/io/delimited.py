@@ -20,7 +20,7 @@ _DELIMITERS = "\t", ";", "|", ",", " "
 # The layout is read from this many rows, of which the last few are sure to be past any title.
 _SAMPLE, _TYPICAL = 200, 5
 _CELLS_AT_ONCE = 2**18
-_LONG_COUNT = 8
+_LONG_COUNT = 6
 _SAY_WHICH = "give the header's row as header_row or --header-row, or 0 if there is none"
 
 
@@ -45,7 +45,7 @@ class Cells(NamedTuple):
 
 def read_cells(path: Path, reading: Reading) -> Cells:
     reading.check_size(path, (path.stat().st_size // 4,))
-    delimiter = _delimiter(path, reading.encoding)
+    delimiter = _delimiter(path, reading)
     rows = _rows(path, reading.encoding, delimiter)
     if reading.header_row:
         rows = itertools.dropwhile(lambda row: row.number < (reading.header_row or 0), rows)
@@ -102,11 +102,17 @@ def _rows(path: Path, encoding: str, delimiter: str, *, strict: bool = True) -> 
                 raise InputError(f"{problem}: {error}") from error
 
 
-def _delimiter(path: Path, encoding: str) -> str:
+def _delimiter(path: Path, reading: Reading) -> str:
     """The first that divides most rows and leaves a number in them."""
     for delimiter in _DELIMITERS:
-        rows = list(itertools.islice(_rows(path, encoding, delimiter, strict=False), _SAMPLE))
+        rows = list(
+            itertools.islice(_rows(path, reading.encoding, delimiter, strict=False), _SAMPLE)
+        )
         last = [row.cells for row in rows[-_TYPICAL:]]
+        if delimiter == reading.decimal and all(
+            looks_numeric(",".join(cells)) for cells in last[1:]
+        ):
+            return ";"  # There is only one column.
         divided = [len(cells) > 1 and any(map(looks_numeric, cells)) for cells in last]
         if sum(divided) > len(last) / 2 or (any(divided) and len(rows) < _TYPICAL and divided[-1]):
             return delimiter
@@ -126,8 +132,10 @@ def _first_row(path: Path, rows: list[Row]) -> tuple[int, bool]:
     pairs = itertools.pairwise([*(row.cells for row in rows), []])
     start = next((place for place, pair in enumerate(pairs) if not is_title(*pair)), 0)
     has_header = _is_header(path, rows[start], rows[start + 1 :])
-    for row in () if has_header else rows[:start]:
-        if len(row.cells) > 1 or looks_numeric(row.cells[0]):
+    for row in rows[:start]:
+        # Above a header, one such sign may be a title's. With no header, it may not.
+        signs = len(row.cells) > 1, looks_numeric(row.cells[0]), typical == 2 and not has_header
+        if sum(signs) > has_header:
             raise InputError(
                 f"row {row.number} of {path} has {sum(map(bool, row.cells))} cells that are not "
                 f"empty, and the rows beneath it {typical}, so whether it is a title, a header or "
@@ -146,12 +154,12 @@ def _is_header(path: Path, row: Row, beneath: list[Row]) -> bool:
     # Columns without names are saved as 0, 1, 2 and so on.
     counts = any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
     has_fractions = any(re.search(r"\d[.,]\d", cell) for cell in below)
-    if counts and len(numbers) > 1 and (texts or has_fractions or len(numbers) >= _LONG_COUNT):
+    if counts and len(numbers) > 1 and (texts or not row.cells[0] or len(numbers) >= _LONG_COUNT):
         return True
     if texts:
         place, text = texts[0]
         found = f"has numbers, but {text!r} in column {place}"
-    elif counts and len(numbers) > 2:
+    elif counts and len(numbers) > (1 if has_fractions else 2):
         found = "counts up in ones"
     else:
         return False

@@ -91,25 +91,42 @@ def _with_classes(
         # scikit-learn's classes may be numbers that do not start from 0.
         numbers = list(map(str, used.tolist()))
         naming = next((names for names in namings if set(numbers) <= set(names)), None)
+        if naming is None and is_numbered_otherwise(own or ()):
+            raise InputError(
+                f"the data has the labels {listed(numbers)}, and the model {listed(own or ())}"
+            )
         labels = used if naming is None else [naming.index(number) for number in numbers]
         return replace(data, y=np.array(labels, np.int32)[rows], class_names=shown)
     names = [data.class_names[label] for label in used]
     indexes, is_complete = list(map(_Index, namings)), len(data.class_names) == classes
     # A model that was trained on all of such folders has them in their order, with 10 before 2.
-    by_number = own is not None or not is_complete
+    by_number = not is_complete if own is None else not is_numbered_otherwise(own)
     found = [_label_of(name, indexes, classes if by_number else 0) for name in names]
     if None not in found:
         return replace(data, y=np.array(found, np.int32)[rows], class_names=shown)
-    if is_complete and all(
-        label in (None, place) for label, place in zip(found, used, strict=True)
-    ):
+    is_in_place = all(label in (None, place) for label, place in zip(found, used, strict=True))
+    # Where both sides use words, and they differ, the order of the alphabet is only a guess.
+    both_use_words = any(map(_has_words, namings)) and _has_words(data.class_names)
+    is_open = classes - len({*found} - {None}) > 1
+    if is_complete and is_in_place and not (both_use_words and is_open):
         return replace(data, class_names=given or data.class_names)
     known = f"they are {listed(shown)}" if shown else "they have no names"
     raise InputError(
         f"the data names {len(data.class_names)} classes and the model has {classes}, of which "
         f"none is {names[found.index(None)]!r}; {known}. Use their names or their numbers from 0, "
-        "or give their names in order as class_names or --class-names"
+        "or give the data's names in the model's order, as class_names or --class-names"
     )
+
+
+def is_numbered_otherwise(names: Sequence[str]) -> bool:
+    """Whether the classes are numbers, such as 1, 2 and 3, that are not their positions."""
+    are_numbers = all(re.fullmatch("-?[0-9]+", name) for name in names)
+    return are_numbers and any(name != str(place) for place, name in enumerate(names))
+
+
+def _has_words(names: Sequence[str]) -> bool:
+    """As against numbers, or codes such as ImageNet's n01440764."""
+    return not all(re.fullmatch(r"\D?[0-9]+", name) for name in names)
 
 
 def _label_of(name: str, indexes: list["_Index"], numbers_below: int) -> int | None:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrobust.io.dataset import Dataset
+from jaxrobust.io.matching import is_numbered_otherwise
 
 _LONGEST_STEM = 50
 
@@ -30,6 +31,9 @@ def encoded(pixels: np.ndarray, at_most: int | None = None) -> bytes:
 
 def file_names(data: Dataset, y: np.ndarray, index: np.ndarray, classes: int) -> Iterator[str]:
     """In a folder for each label, whose numbers are of one width so that they sort in order."""
+    names = data.class_names or ()
+    are_numbers = is_numbered_otherwise(names)
     for row, (label, number) in enumerate(zip(y, index, strict=True)):
         stem = f"-{PurePosixPath(data.file_names[row]).stem}" if data.file_names else ""
-        yield f"{label:0{len(str(classes - 1))}}/{number}{stem[:_LONGEST_STEM]}.png"
+        folder = names[label] if are_numbers else f"{label:0{len(str(classes - 1))}}"
+        yield f"{folder}/{number}{stem[:_LONGEST_STEM]}.png"

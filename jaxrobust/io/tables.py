@@ -15,7 +15,8 @@ from jaxrobust.io import numbers
 from jaxrobust.io.dataset import Dataset, Reading, column_named
 from jaxrobust.io.delimited import Cells, read_cells
 
-_USUAL_LABELS = "label", "labels", "target", "class", "y"
+_USUAL_LABELS = {"label", "labels", "target", "class", "y"}
+_MISSING = "", "?", "#n/a", "n/a", "na", "nan", "null"
 _ROW_NAMES = "", "Unnamed: 0"
 # Which mark is the decimal one, where a delimiter goes with it and every number has two readings.
 _USUAL_DECIMAL: dict[str, numbers.Decimal] = {",": ".", " ": ".", ";": ","}
@@ -90,7 +91,9 @@ def _roles(path: Path, names: list[str], spare: list[int], reading: Reading) -> 
             raise InputError(f"column {place} of {path} has values, but no name in the header")
         if count > 1:
             raise InputError(f"{path} has {count} columns named {name!r}")
-    labels = [column for column in kept if names[column].lower() in _USUAL_LABELS]
+    # Beside an x, a y may be a coordinate.
+    usual = _USUAL_LABELS - {"y"} if "x" in map(str.lower, names) else _USUAL_LABELS
+    labels = [column for column in kept if names[column].lower() in usual]
     if reading.label is not None:
         labels = [column_named(names, reading.label, path)]
     elif len(labels) > 1:
@@ -103,7 +106,8 @@ def _roles(path: Path, names: list[str], spare: list[int], reading: Reading) -> 
 
 def _only_names_rows(cells: pa.ChunkedArray) -> bool:
     """As the unnamed first column that pandas and R write does."""
-    return not pc.any(pc.match_substring_regex(cells, r"^[-+]?[0-9]*[.,][0-9]+$")).as_py()
+    counts = pc.all(pc.utf8_is_decimal(cells)).as_py()
+    return counts or all(np.isnan(numbers.parsed(cells, mark)).all() for mark in numbers.OTHER_MARK)
 
 
 def _in_one_style(
@@ -161,10 +165,13 @@ def _labels(
     texts: pa.ChunkedArray, values: np.ndarray, column: str, place: _Place
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Whole numbers from 0 are labels as they stand. Anything else is the name of a class."""
-    is_missing = pc.is_in(pc.utf8_lower(texts), pa.array(["", "nan"])).to_numpy()
+    is_missing = pc.is_in(pc.utf8_lower(texts), pa.array(_MISSING)).to_numpy()
     if is_missing.any():
         raise place.error(int(is_missing.argmax()), column, "has no label")
-    if np.isnan(values).any():
+    if 0 < (is_text := np.isnan(values)).sum() < len(values) / 2:
+        row = int(is_text.argmax())
+        raise place.error(row, column, f"is {texts[row].as_py()!r}, where other labels are numbers")
+    if is_text.any():
         names = sorted(pc.unique(texts).to_pylist())
         return pc.index_in(texts, pa.array(names)).to_numpy().astype(np.int32), tuple(names)
     if (is_odd := (values != np.floor(values)) | (np.abs(values) >= 2**31)).any():

@@ -23,6 +23,8 @@ class Card:
     class_names: tuple[str, ...] | None = field(default=None, compare=False)
     feature_names: tuple[str, ...] | None = field(default=None, compare=False)
     framing: "Framing | None" = field(default=None, compare=False)
+    source: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False)
+    """Runs the model in the library that it was exported from."""
 
     def has_channels_first(self, shape: tuple[int, ...]) -> bool:
         """For a batch of that shape. A PyTorch module may itself turn channels-last images."""

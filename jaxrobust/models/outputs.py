@@ -1,6 +1,7 @@
 """Find the logits among all that a model returns."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,11 @@ def choose_output(parts: Mapping[str, Any], rows: int, wanted: Output) -> str:
         raise InputError(f"the model has no output {wanted!r}; it returns {listing}")
     scores = [name for name, part in parts.items() if _may_be_scores(part, rows)]
     named = [name for name in scores if name.lower() in ("logits", "logit")]
+    decisions = (part for part in parts.values() if "float" not in str(part.dtype))
+    # A label beside the score of two classes may have a threshold of its own.
+    if any(tuple(part.shape) in ((rows,), (rows, 1)) for part in decisions):
+        widths = (math.prod(size or 1 for size in parts[name].shape[1:]) for name in scores)
+        scores = scores if min(widths, default=0) > 2 else []
     for candidates in list(parts), named, scores:
         if len(candidates) == 1:
             return candidates[0]

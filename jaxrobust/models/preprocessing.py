@@ -32,16 +32,20 @@ def with_channels_last(model: Model) -> Model:
     """The model for data as it is loaded, whichever layout it was written for."""
     if not model.card.channels_first:
         return model
-    return replace(preceded(model, _turned, ()), card=replace(model.card, channels_first=False))
+    turned = preceded(model, _turned, ())
+    return replace(turned, card=replace(turned.card, channels_first=False))
 
 
 def preceded(model: Model, step: Step, numbers: Any) -> Model:
     def read(x: np.ndarray) -> Model:
         return preceded(ready(model, step(model.card, numbers, x)), step, numbers)
 
+    card, source = model.card, model.card.source
+    if source is not None:
+        card = replace(card, source=lambda x: source(step(model.card, numbers, x)))
     if is_deferred(model):
-        return deferred(read, model.card)
-    return Model(StaticPartial(_after, step), (model, numbers), model.card)
+        return deferred(read, card)
+    return Model(StaticPartial(_after, step), (model, numbers), card)
 
 
 def _after(step: Step, params: tuple[Model, Any], x: Array) -> Array:

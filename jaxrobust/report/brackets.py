@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrobust.auditing import Audit, audit, written
 from jaxrobust.core.rows import evenly_spaced
-from jaxrobust.models import Model
+from jaxrobust.models import Model, by_position
 from jaxrobust.runtime.batching import multiplications
 from jaxrobust.threats import NORMS
 
@@ -49,7 +49,7 @@ def from_a_sample(model: Model, x: np.ndarray, first: Audit) -> Curve | None:
     base, own = first.threat.take(rows, x.shape), _FACTORS.index(1)
     threats = [base.with_eps(factor * base.eps_for(x[rows])) for factor in _FACTORS if factor != 1]
     how = {"effort": "quick", "prove": first.proofs_sought, "progress": False}
-    others = audit(model, x[rows], first.y[rows], threats, first.seed, **how)
+    others = audit(by_position(model), x[rows], first.y[rows], threats, first.seed, **how)
     verdicts = np.insert(
         [one.verdicts.astype(object) for one in others], own, first.verdicts[rows], 0
     )

@@ -21,6 +21,7 @@ from jaxrobust.runtime import PathLike, write_atomically
 _LOADER = jinja2.PackageLoader("jaxrobust.report", "")
 _TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 TITLES = {"accuracy": "Robust accuracy", "stability": "Stability"}
+_TEMPLATES.globals |= {"verdicts": VERDICTS, "titles": TITLES, "stability": STABILITY}
 _PROVED, _UNBROKEN, _BETWEEN = "#2a7d5f", "#b4442c", "#e6bd55"
 _LEVEL_TICKS = 6
 
@@ -48,8 +49,8 @@ class Report:
 
 
 def render(template: str, **values: Any) -> str:
-    values |= {"verdicts": VERDICTS, "titles": TITLES, "stability": STABILITY, "bracket": bracket}
-    return _TEMPLATES.get_template(template).render(date=datetime.date.today(), **values)
+    page = _TEMPLATES.get_template(template)
+    return page.render(date=datetime.date.today(), bracket=bracket, **values)
 
 
 def bracket(lower: float, upper: float) -> str:

@@ -5,10 +5,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
-from jaxrobust.core.checks import check_batch, check_labels
+from jaxrobust.core.checks import check_batch
 from jaxrobust.core.shapes import Array, InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError, keeping
-from jaxrobust.models import Model, ModelLike, achieved
+from jaxrobust.models import Model, ModelLike, achieved, as_model, labels_for
 from jaxrobust.models.searchable import searchable
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for
@@ -128,8 +128,9 @@ def accuracy(
         >>> jrb.accuracy(model, [[0.25], [0.75]], [1, 1])
         0.5
     """
+    model = as_model(model)
     logits = predict(model, x, batch_size=batch_size)
-    y = check_labels(y, *logits.shape)
+    y = labels_for(model.card, y, *logits.shape)
     return float(np.mean(~achieved(logits, y))) if len(y) else float("nan")
 
 

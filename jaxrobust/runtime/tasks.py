@@ -12,7 +12,7 @@ from jax import Array
 from jaxrobust.attacks.base import Attack, AttackResult, solve
 from jaxrobust.attacks.staged import Stage
 from jaxrobust.compiler import tracing
-from jaxrobust.core.checks import check_labels, check_target
+from jaxrobust.core.checks import check_target
 from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
 from jaxrobust.models import (
@@ -20,6 +20,7 @@ from jaxrobust.models import (
     StaticPartial,
     as_model,
     exact_logits,
+    labels_for,
     precision,
     ready,
     with_channels_last,
@@ -90,16 +91,27 @@ class Task:
     def of(
         cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
     ) -> "Task":
+        task = cls.checked(model, x, y, threat, target, seed)
+        if task.labelled:
+            return task
+        return task.with_predictions(all_logits(task.model, task.x, task.batch_size(None)))
+
+    @classmethod
+    def checked(
+        cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
+    ) -> "Task":
+        """Without labels it is not complete until `with_predictions`."""
         check_seed(seed)
         x, labelled = check_inputs(x, threat), y is not None
         model = placed_model(model, x)
         classes = check_model(model, x)
-        if not labelled:
-            devices.check_same(weights=model, data=x)
-            y = all_logits(model, x, batch_size_for(model, x, len(x), None)).argmax(axis=1)
-        y, target = check_labels(y, len(x), classes), check_target(target, len(x), classes)
+        y = labels_for(model.card, y, len(x), classes) if labelled else np.zeros(len(x), np.int32)
+        target = check_target(target, len(x), classes)
         devices.check_same(weights=model, data=(x, y, target), threat=threat, seed=seed)
         return cls(model, x, y, target, threat, classes, seed, labelled)
+
+    def with_predictions(self, logits: np.ndarray) -> "Task":
+        return self if self.labelled else replace(self, y=logits.argmax(axis=1).astype(np.int32))
 
     def turned(self) -> "Task":
         """With channels last, if the threat is sure to be the same either way.

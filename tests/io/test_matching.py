@@ -29,6 +29,7 @@ def test_a_flat_folder_one_image_or_one_array_has_no_labels(tmp_path):
         (["great_dane", "tabby cat"], NAMES, [1, 0]),
         (["11", "3", "Tabby"], NAMES, [11, 3, 0]),
         (["07", "10"], None, [7, 10]),
+        ([f"n{n:08}" for n in range(12)], NAMES, list(range(12))),
         # With every class there, the order is torchvision's, as it was in training.
         ([str(n) for n in range(12)], None, list(range(12))),
     ],
@@ -45,6 +46,7 @@ def test_folders_are_matched_by_name_or_number(tmp_path, present, names, labels)
         (["crane"], NAMES, "'crane' may mean class 2 .* or 3"),
         (["tabby", "wolf"], NAMES, "none is 'wolf'; they are 'tabby, tabby cat'"),
         (["cat", "dog"], None, "none is 'cat'; they have no names.*--class-names"),
+        ([*"ABCDEFGHIJ", "cats", "dogs"], NAMES, "none is 'A'"),
         (["12"], None, "none is '12'"),
         (["0"], NAMES[:3], "3 class names, and the model has 12"),
         ([*"abcdefghijk", "tabby"], NAMES, "none is 'a'"),

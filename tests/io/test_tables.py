@@ -82,6 +82,12 @@ def test_a_csv_as_people_save_it_reads_as_a_clean_one(tmp_path, form):
         ("a,a,y\n1,2,0\n", "2 columns named 'a'"),
         ("a,,y\n1,2,0\n", "column 2 .* no name"),
         ("a,class,y\n1,2,0\n", "which is the label"),
+        ("a,y\n1,0\n1,2\n1,NA\n", "row 4, column 'y' .* has no label"),
+        ("a,y\n1,0\n1,2\n1,x\n", "row 4, column 'y' .* other labels are numbers"),
+        ("1,2\n1.5,2\n3,4\n", "counts up in ones"),
+        ("Heat\n1,5\n2,5\n", "title, a header or data is unknown"),
+        ("a,y\n1,0\na,b,y\n1,2,0\n1,2,1\n", "row 2 .* title, a header or data is unknown"),
+        (",a,y\n1e-3,1,0\n", "column 1 .* no name"),
         ("a,b,y\n", "no rows"),
         ("\n,,\n", "is empty"),
         (saved().encode("cp1252"), "not utf-8 text.*encoding"),
@@ -95,6 +101,8 @@ def test_a_bad_or_ambiguous_csv_names_the_cause(tmp_path, content, cause):
 
 def test_options_settle_what_is_ambiguous(tmp_path):
     assert load(tmp_path, saved().encode("cp1252"), encoding="cp1252").feature_names == NAMES
+    assert load(tmp_path, "Heat\n1,5\n2,5\n", decimal=",").x.tolist() == [[1.5], [2.5]]
+    assert load(tmp_path, "x,y,z\n1,0,5\n").y is None
     assert load(tmp_path, "a;y\n1.234;0\n", decimal=",").x.item() == 1234
     assert load(tmp_path, "0,1,2\n3,4,1\n", header_row=0, label="column 3").y.tolist() == [2, 1]
     data = load(

@@ -3,6 +3,7 @@ import shutil
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 from toys import STORED, uniform
@@ -17,9 +18,9 @@ EXPORTS = STORED / "onnx"
 ANSWERS = dict(np.load(EXPORTS / "answers.npz"))
 
 
-def write_graph(path, nodes, shape, opset=20, kinds=(1, 1), outputs=("y",), **weights):
-    values = [helper.make_tensor_value_info("x", kinds[0], shape)]
-    values += [helper.make_tensor_value_info(name, kinds[1], None) for name in outputs]
+def write_graph(path, nodes, shape, opset=20, kind=1, outputs=("y",), **weights):
+    values = [helper.make_tensor_value_info("x", kind, shape)]
+    values += [onnx.ValueInfoProto(name=name) for name in outputs]
     tensors = [onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items()]
     graph = helper.make_graph(nodes, "net", values[:1], values[1:], tensors)
     onnx.save(
@@ -283,7 +284,7 @@ def test_a_half_precision_graph_is_attacked_and_never_certified(tmp_path):
     # The gradients are too small for float16.
     nodes = chain(LAYER, ("Mul", ["tiny"], {}), ("Cast", [], {"to": 1}))
     w, tiny = np.float16(W / 1000), np.float16(2**-10)
-    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], kinds=(10, 1), w=w, tiny=tiny)
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], kind=10, w=w, tiny=tiny)
     leads = np.sort(POINTS @ w.astype("f4"), axis=1)
     audit = jrb.audit(jrb.load_model(path), POINTS, None, jrb.Linf(0.1, None))
     assert audit.broken[leads[:, -1] - leads[:, -2] < 0.05].all()
@@ -305,6 +306,55 @@ def test_of_several_outputs_the_logits_are_taken_or_asked_for(tmp_path):
         load("features")
     for output in "y", 1:
         np.testing.assert_allclose(load("features", output=output), POINTS @ W, rtol=1e-5)
+
+
+def test_a_label_with_its_own_threshold_is_not_passed_over(tmp_path):
+    nodes = [*chain(LAYER, "Sigmoid"), helper.make_node("Greater", ["y", "high"], ["sure"])]
+    numbers = {"w": W[:, :1], "high": np.float32(0.8)}
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], outputs=("sure", "y"), **numbers)
+    with pytest.raises(jrb.InputError, match="which holds the logits is unknown"):
+        jrb.load_model(path)
+
+
+def test_float64_constants_are_enclosed_and_not_just_rounded(tmp_path):
+    nodes = [helper.make_node("Sub", ["high", "low"], ["gap"]), *chain(("Sub", ["gap"], {}))]
+    numbers = {"high": np.float64(1000.50003), "low": np.float64(1000)}
+    model = jrb.load_model(write_graph(tmp_path / "m.onnx", nodes, ["n", 1], kind=11, **numbers))
+    found = jrb.certify.bounds(model, [[0.60002], [0.61]], [1, 1], jrb.Linf(0.1))
+    assert found.certified.tolist() == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ("ConvTranspose", ["kernel"], {"strides": [2, 1], "pads": [1, 0, 0, 1]}),
+        ("Resize", ["", "scales"], {"mode": "cubic"}),
+        ("Resize", ["", "scales"], {}),
+        ("Einsum", ["kernel"], {"equation": "ncij,cdkl->ndik"}),
+        ("GroupNormalization", ["pair", "pair"], {"num_groups": 1}),
+        ("LRN", [], {"size": 3, "alpha": 2.0}),
+        ("Attention", ["x", "x"], {}),
+        ("Sum", ["x", "x"], {}),
+        *[(name, ["axes"], {}) for name in ("ReduceL1", "ReduceL2", "ReduceMin")],
+        "Mish",
+        "Selu",
+    ],
+    ids=str,
+)
+def test_bounds_through_an_operator_are_below_onnxruntimes_leads(tmp_path, layer):
+    numbers = {"kernel": uniform(2, 2, 2, 2) - 0.5, "scales": np.float32([1, 1, 1.5, 0.7])}
+    numbers |= {"pair": np.float32([1, -2]), "axes": [3], "some": [0, 5], "w": W / 1000}
+    nodes = chain(layer, "Flatten", ("Gather", ["some"], {"axis": 1}), LAYER)
+    path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2, 3, 3], 23, **numbers)
+    model, x = jrb.load_model(path, channels_first=False), uniform(2, 2, 3, 3)
+    y = jrb.predict(model, x).argmax(axis=1)
+    margins = jrb.certify.bounds(model, x, y, jrb.Linf(0.01, None), stop_early=False).margin
+    corners = np.float32(np.random.default_rng(0).choice([-0.01, 0.01], (2000, *x.shape[1:])))
+    for one, label, margin in zip(x, y, margins, strict=True):
+        (logits,) = onnxruntime.InferenceSession(path).run(None, {"x": one + corners})
+        least = (logits[:, label] - np.delete(logits, label, axis=1).max(axis=1)).min()
+        assert least - 0.2 < margin <= least
 
 
 def test_a_stated_layout_overrides_the_one_that_the_graph_shows():

@@ -107,6 +107,7 @@ LAYERS = {
         Lambda(lambda x: torch.einsum("ncab,ncdb->nad", *x.chunk(2, 1)).roll(1, 1).flip(2)),
         Lambda(lambda x: functional.normalize(sum(x.unbind(1)).cumsum(1)).view(x.size(0), -1)),
     ],
+    "nearest pixels": lambda: [nn.Upsample(14), nn.Upsample((46, 23)), nn.Upsample(None, 1.7)],
     "a fixed batch": lambda: [Lambda(lambda x: x.view(len(x), -1))],
     "weight norm": lambda: [nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))],
 }
@@ -141,7 +142,7 @@ def test_logits_are_found_among_several_outputs():
         (lambda x: torch.tensor(x.detach().numpy()), r"layer 'odd' \(Lambda\)"),
         (lambda x: x.sort(dim=1).values, r"layer 'odd' \(Lambda\): ONNX's TopK"),
         (torch.special.i0, r"layer 'odd' \(Lambda\)"),
-        (lambda x: x + (len(x) > 2), "differs from its export"),
+        (lambda x: x + torch.compiler.is_exporting(), "differs from its export"),
     ],
 )
 def test_a_failed_export_names_the_layer_and_mimic_still_works(fn, cause, capfd):
@@ -158,6 +159,46 @@ def test_other_faults_are_named():
         jrb.predict(cnn(), X.permute(0, 2, 3, 1))
     with pytest.raises(jrb.InputError, match="varies between calls"):
         jrb.predict(cnn(Lambda(functional.dropout)), X)
+    with pytest.raises(jrb.InputError, match="varies with the rest of the batch"):
+        jrb.predict(cnn(Lambda(lambda x: x if len(x) > 1 else -x)), X)
+
+
+def step_at(threshold, dtype=torch.float32):
+    layer = nn.Linear(1, 1, dtype=dtype)
+    layer.weight.data[:], layer.bias.data[:] = 1, -threshold
+    return layer
+
+
+def is_certified(module):
+    """For class 1, from 0.6 to 0.8."""
+    return jrb.certify.bounds(module, [[0.7]], [1], jrb.Linf(0.1)).certified.item()
+
+
+def test_a_certificate_is_about_what_the_module_itself_computes():
+    wrapper = nn.DataParallel(step_at(0.5))
+    assert is_certified(wrapper)
+    wrapper.register_forward_hook(lambda _, __, output: output - 0.15)
+    assert not is_certified(wrapper)
+
+    # In float32 the ends would be 0.125 apart, and the threshold 0.55.
+    ends = torch.tensor([1e6, 1e6 + 0.15], dtype=torch.float64)
+    assert not is_certified(
+        Lambda(lambda x, f: f(x / (ends[1] - ends[0])), step_at(4.4, ends.dtype))
+    )
+    mixed = Lambda(lambda x, f, g: g(f(x).to(g.weight.dtype)), step_at(0), step_at(0.5).bfloat16())
+    with pytest.raises(jrb.UnsupportedOperation, match="bfloat16"):
+        is_certified(mixed)
+    eagerly = Lambda(lambda x, f: f(x if torch.compiler.is_exporting() else x % 0.75), step_at(0.5))
+    with pytest.raises(jrb.InputError, match="the module itself changes its prediction"):
+        is_certified(eagerly)
+
+
+def test_a_lambda_in_the_module_uses_the_copy():
+    inner = nn.Sequential(nn.BatchNorm1d(1), step_at(0.65))
+    model = jrb.as_model(Lambda(lambda x, _: inner(x), inner))
+    inner[1].bias.data[:] = 0
+    assert not is_certified(model)
+    assert inner[0].num_batches_tracked == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -53,6 +53,7 @@ def test_a_pipeline_predicts_as_it_does_in_scikit_learn(tmp_path, name, labels):
     assert model.class_names == tuple(map(str, pipeline.classes_))
     predicted = pipeline.classes_[jrb.predict(model, X).argmax(axis=1)]
     np.testing.assert_array_equal(predicted, pipeline.predict(X))
+    assert jrb.accuracy(model, X, predicted) == 1
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -76,6 +77,9 @@ def test_an_input_for_each_column_is_found_in_a_table_by_name(tmp_path):
     np.savetxt(tmp_path / "t.csv", table, delimiter=",", header=header, comments="")
     x, y = jrb.load_data(tmp_path / "t.csv", model=model)
     assert jrb.accuracy(model, x, y) == pipeline.score(X, KINDS + 1)
+    assert jrb.accuracy(model, x, KINDS + 1) == jrb.accuracy(model, x, y)
+    with pytest.raises(jrb.InputError, match=r"may be the model's classes.*or positions"):
+        jrb.accuracy(model, x[:100], KINDS[:100] + 1)
 
 
 def test_a_tree_is_refused_by_name(tmp_path):

@@ -123,6 +123,13 @@ class Head:
             logits = jnp.maximum(plain, np.finfo(np.float32).min)  # The logarithm of 0 is no fault.
         return Cut(logits, plain, aux)
 
+    def predictions(self, output: np.ndarray, rows: int) -> np.ndarray:
+        """The classes that the whole model's output names, for any number of rows."""
+        output = output.reshape(rows, -1)
+        if self.threshold is not None:
+            return (output[:, 0] > self.threshold).astype(int)
+        return output[:, 0] if self._names_a_class else output.argmax(axis=1)
+
     def _scores(self, output: Array) -> Array:
         """(rows, classes), in which the first of the largest is the model's prediction."""
         output = output.reshape(self.rows, -1 if self.rows else 1)

@@ -15,7 +15,7 @@ _SQUASHES = {"exp", "logistic", "argmax"}
 _NO_LOGITS = (
     "the model returns probabilities with no one set of logits beneath them, which hide gradients: "
     "select or weight classes before the softmax, and for an ensemble return the logsumexp of its "
-    "members' log_softmax"
+    "members' log_softmax. A model that you cannot change can be attacked with model_mimic"
 )
 
 

@@ -128,11 +128,13 @@ def _values(graph: Graph, names: tuple[str, ...], weights: Any, x: Array) -> lis
 
 
 def _telling_values(graph: Graph) -> tuple[str, ...]:
-    """The output, and the logits beneath whatever head it has."""
+    """The output, the logits beneath whatever head it has, and resized images."""
     layers = [index for index, node in enumerate(graph.nodes) if node.operator in _WEIGHT_LAYERS]
     tail = graph.nodes[max(layers, default=0) :]
     names = [tail[0].outputs[0]] if layers else []
     names += [node.inputs[0] for node in tail if node.operator in _SATURATING]
+    # A mean over pixels would hide that other pixels were picked.
+    names += [node.outputs[0] for node in graph.nodes if node.operator in ("Resize", "Upsample")]
     computed = {name for node in graph.nodes for name in node.outputs}
     inner = computed - {graph.output}
     return *(name for name in dict.fromkeys(names) if name in inner), graph.output

@@ -36,7 +36,10 @@ def is_half(dtype: Any) -> bool:
 
 def widened(array: np.ndarray) -> np.ndarray:
     """All floating-point values are held in float32."""
-    return array.astype(np.float32) if is_half(array.dtype) or array.dtype == np.float64 else array
+    if not is_half(array.dtype) and array.dtype != np.float64:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
 
 
 def cast(x: Any, dtype: Any) -> Any:
@@ -112,10 +115,13 @@ def _reduce(
     return fn(x, axis=chosen or every, keepdims=bool(keepdims)).astype(x.dtype)
 
 
-def _extreme(name: str, x: Any, **where: Any) -> Any:
-    of_nothing = np.inf if name == "min" else -np.inf
-    of_nothing = of_nothing > 0 if x.dtype == bool else of_nothing
-    return getattr(x, name)(**where, **({} if x.size else {"initial": of_nothing}))
+def _largest(x: Any, **where: Any) -> Any:
+    return x.max(**where, **({} if x.size else {"initial": False if x.dtype == bool else -np.inf}))
+
+
+def _smallest(x: Any, **where: Any) -> Any:
+    """By the largest, for which bounds have a rule."""
+    return -_largest(-x, **where) if x.dtype.kind == "f" else ~_largest(~x, **where)
 
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
@@ -123,9 +129,9 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "L2": lambda x, **where: _either("sqrt")(_either("square")(x).sum(**where)),
     "LogSum": lambda x, **where: jnp.log(x.sum(**where)),
     "LogSumExp": jax.nn.logsumexp,
-    "Max": partial(_extreme, "max"),
+    "Max": _largest,
     "Mean": lambda x, **where: x.mean(**where),
-    "Min": partial(_extreme, "min"),
+    "Min": _smallest,
     "Prod": lambda x, **where: x.prod(**where),
     "Sum": lambda x, **where: x.sum(**where),
     "SumSquare": lambda x, **where: _either("square")(x).sum(**where),

@@ -76,7 +76,7 @@ class Reading:
             tensors = {tensor.name: self._array(tensor) for tensor in proto.graph.initializer}
             nodes = [self._node(node, tensors, inferred) for node in proto.graph.node]
         self._is_half = any(is_half(value.dtype) for value in inferred.values())
-        weights, constants = _weights_and_constants(proto.graph, tensors)
+        nodes, weights, constants = _in_float32(proto.graph, nodes, tensors)
         kernels = sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv"))
         weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
         self._weights, is_stated = jax.device_put(weights), channels_first is not None
@@ -93,26 +93,34 @@ class Reading:
             digest=_digest(nodes, constants),
         )
 
-    def model_for(self, sample: np.ndarray | None, expected: np.ndarray | None = None) -> Model:
+    def model_for(
+        self,
+        sample: np.ndarray | None,
+        expected: np.ndarray | None = None,
+        *,
+        with_onnxruntime: bool = True,
+    ) -> Model:
         """Checked on `sample`, or else on noise. `expected` is what the graph's source gives."""
-        graph, name, batch = self.graph, self._name, self.graph.layout.shape[0]
+        graph, name, batch, found = self.graph, self._name, self.graph.layout.shape[0], None
         if sample is None:
             x = np.random.default_rng(0).random(check.probe_shape(graph.layout.shape), np.float32)
         else:
             x = padded(np.asarray(graph.layout.arranged(sample)), batch or len(sample))
             check.checked_types(name, self._proto, list(x.shape))
         comparison = check.Comparison(name, graph, self._weights, self._is_half)
-        found = comparison.with_onnxruntime(self._proto, self._folder, x)
-        model = Model(Routed(graph), self._weights, self.card)
+        if with_onnxruntime:
+            found = comparison.with_onnxruntime(self._proto, self._folder, x)
         if expected is not None:
-            found = found if batch is None else jax.jit(model.apply)(model.params, sample)
+            if found is None or batch is not None:
+                with jax.default_matmul_precision("highest"):
+                    found = jax.jit(graph)(self._weights, sample)
             comparison.with_source(found, expected)
-        return model
+        return Model(Routed(graph), self._weights, self.card)
 
     def _array(self, tensor: Any) -> np.ndarray:
         is_beside = onnx.external_data_helper.uses_external_data(tensor)
         tensor = copy.copy(tensor) if is_beside else tensor  # Reading would fill in the message.
-        return widened(onnx.numpy_helper.to_array(tensor, str(self._folder)))
+        return onnx.numpy_helper.to_array(tensor, str(self._folder))
 
     def _node(self, node: Any, tensors: dict[str, np.ndarray], inferred: dict[str, Any]) -> Node:
         settings = ends.attributes_of(node)
@@ -157,14 +165,38 @@ def _check_operators(name: str, graph: Any) -> None:
         )
 
 
-def _weights_and_constants(
-    graph: Any, tensors: dict[str, np.ndarray]
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    settings = [n for node in graph.node for n in node.input[SETTINGS_FROM.get(node.op_type, 99) :]]
-    fixed = ends.ancestors(settings, graph.node, by_value=True)
-    weights = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size > 1}
-    weights = {name: tensor for name, tensor in weights.items() if name not in fixed}
-    return weights, {name: tensor for name, tensor in tensors.items() if name not in weights}
+def _in_float32(
+    graph: Any, nodes: list[Node], tensors: dict[str, np.ndarray]
+) -> tuple[list[Node], dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The nodes, the weights, and the constants that must be known before the model runs.
+
+    A float64 that float32 cannot hold becomes the sum of two weights. Bounds allow for the rounding
+    of that sum, and so enclose the number itself, whatever is then computed from it.
+    """
+    named = (n for node in graph.node for n in node.input[SETTINGS_FROM.get(node.op_type, 99) :])
+    fixed, kept = ends.ancestors(named, graph.node, by_value=True), list[Node]()
+    for node in nodes:
+        if node.operator == "Constant" and _is_inexact(node.attributes.get("value")):
+            tensors = tensors | {node.outputs[0]: node.attributes["value"]}
+        else:
+            settings = {n: widened(v) for n, v in node.attributes.items() if hasattr(v, "dtype")}
+            kept.append(node._replace(attributes=node.attributes | settings))
+    sums, weights, constants = list[Node](), dict[str, np.ndarray](), dict[str, np.ndarray]()
+    for name, tensor in tensors.items():
+        near = widened(tensor)
+        if name not in fixed and _is_inexact(tensor):
+            sums.append(Node("Add", parts := (f"{name} near", f"{name} rest"), (name,), {}))
+            weights.update(zip(parts, (near, widened(np.asarray(tensor - near))), strict=True))
+        elif name not in fixed and near.dtype == np.float32 and near.size > 1:
+            weights[name] = near
+        else:
+            constants[name] = near
+    return sums + kept, weights, constants
+
+
+def _is_inexact(value: Any) -> bool:
+    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
+    return is_double and bool(np.any((widened(value) != value) & np.isfinite(value)))
 
 
 def _digest(nodes: list[Node], constants: dict[str, np.ndarray]) -> str:

@@ -14,8 +14,6 @@ _ROUNDINGS: dict[bytes, Any] = {
     b"floor": np.floor,
     b"ceil": np.ceil,
 }
-# A place this near a whole or half pixel is on it, but for the rounding of its scale.
-_DIGITS = 9
 
 
 @dataclass(frozen=True)
@@ -27,20 +25,20 @@ class _Axis:
     end: float
 
     def places(self, mode: bytes) -> np.ndarray:
-        """Where in the input each output lies."""
-        index, last, exact = np.arange(self.new_size), self.size - 1, self.scale * self.size
+        """Where in the input each output lies, in float32, whose rounding picks the pixel."""
+        index, last = np.arange(self.new_size, dtype=np.float32), self.size - 1
+        exact, steps = self.scale * self.size, max(self.new_size - 1, 1)
         centres = (index + 0.5) / self.scale - 0.5
-        spread = index / max(self.new_size - 1, 1)
-        share = spread if self.new_size > 1 else spread + 0.5
+        share = index / steps if self.new_size > 1 else index + 0.5
         return {
             b"half_pixel": centres,
             b"half_pixel_symmetric": centres + self.size / 2 * (1 - self.new_size / exact),
             b"pytorch_half_pixel": centres if self.new_size > 1 else 0.0 * index,
             b"tf_half_pixel_for_nn": centres + 0.5,
             b"asymmetric": index / self.scale,
-            b"align_corners": spread * last,
+            b"align_corners": index * last / steps,
             b"tf_crop_and_resize": (self.start + share * (self.end - self.start)) * last,
-        }[mode].round(_DIGITS)
+        }[mode].astype(np.float64)
 
 
 def resize(

@@ -22,13 +22,15 @@ from jaxrobust.models.onnx.operators import OPERATORS
 from jaxrobust.models.onnx.reader import Reading, name_of
 from jaxrobust.models.outputs import Output
 from jaxrobust.models.pytorch.modules import Snapshot
+from jaxrobust.models.pytorch.resizing import ExactNearest
 
 _INSTEAD = "model_mimic needs no export: it attacks the module through its answers alone"
 
 
 def from_module(module: torch.nn.Module, output: Output) -> Model:
-    card = Card(channels_first=True, name=type(module).__name__)
-    return deferred(partial(_read, Snapshot(module, output).widened()), card)
+    snapshot = Snapshot(module, output).for_export()
+    card = Card(channels_first=True, name=type(module).__name__, source=snapshot.answer)
+    return deferred(partial(_read, snapshot), card)
 
 
 def _read(snapshot: Snapshot, x: np.ndarray) -> Model:
@@ -40,7 +42,9 @@ def _read(snapshot: Snapshot, x: np.ndarray) -> Model:
         if name_of(node) not in OPERATORS:
             raise _failure(_layer_of(snapshot, node), f"ONNX's {name_of(node)} is not supported")
     try:
-        return Reading("the PyTorch module", proto, channels_first=False).model_for(x, expected)
+        reading = Reading("the PyTorch module", proto, channels_first=False)
+        # onnxruntime has few kernels for float64.
+        return reading.model_for(x, expected, with_onnxruntime=not snapshot.has_doubles)
     except InputError as error:
         raise InputError(f"{error}. {_INSTEAD}") from error
 
@@ -64,6 +68,16 @@ def _answer(snapshot: Snapshot, x: np.ndarray) -> np.ndarray:
             "the PyTorch module's output varies between calls, even in evaluation mode: turn off "
             "its noise, and give functional dropout training=self.training"
         )
+    with contextlib.suppress(
+        RuntimeError, IndexError, ValueError
+    ):  # Some fail on a single example.
+        again = snapshot.answer(x[:1])
+    first, alone = (np.ravel(values)[: answer.size // len(x)] for values in (answer, again))
+    if not np.allclose(alone, first, 0, 1e-3 * np.abs(answer).max() + 1e-6, equal_nan=True):
+        raise InputError(
+            "the PyTorch module's output for an example varies with the rest of the batch: turn "
+            "off batch statistics, and any branch on the batch's size"
+        )
     return answer
 
 
@@ -71,7 +85,8 @@ def _exported(snapshot: Snapshot, x: torch.Tensor) -> Any:
     """`torch.export` refuses a branch on the input's values, where a trace would keep one side."""
     try:
         any_batch = ({0: torch.export.Dim.AUTO},)
-        program = torch.export.export(snapshot, (x,), dynamic_shapes=any_batch, strict=False)
+        with ExactNearest():
+            program = torch.export.export(snapshot, (x,), dynamic_shapes=any_batch, strict=False)
     except Exception as error:  # Its errors share no narrower base.
         raise _failure(snapshot.layer_that_raised(error), _cause(error)) from error
     try:

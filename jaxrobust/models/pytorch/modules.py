@@ -2,6 +2,10 @@
 
 import copy
 import traceback
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,35 +15,42 @@ from jaxrobust.core.checks import from_tensor
 from jaxrobust.errors import refusing
 from jaxrobust.models.outputs import Output, logits_among
 
+_PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+
 
 class Snapshot(nn.Module):
     """It takes float32 inputs on the CPU, wherever the module is and whatever its type."""
 
     def __init__(self, module: nn.Module, output: Output = None) -> None:
         super().__init__()
-        self.module, self.wanted = _copied(_unwrapped(module)), output
+        self.module, self.wanted, self.training = _copied(_unwrapped(module)), output, False
         self.module.eval()
         tensors = (*self.module.parameters(), *self.module.buffers())
-        first = next((t for t in tensors if t.is_floating_point()), torch.zeros(()))
-        self.device, self.dtype, self.rounding = first.device, first.dtype, first.dtype
-        self.training = False
+        reals = [tensor for tensor in tensors if tensor.is_floating_point()] or [torch.zeros(())]
+        self.device, self.dtype = reals[0].device, reals[0].dtype
+        self.half_type = next((real.dtype for real in reals if real.dtype.itemsize < 4), None)
+        self.has_doubles = any(real.dtype == torch.float64 for real in reals)
+        self.rounds_input = False
 
-    def widened(self) -> "Snapshot":
-        """In float32 on the CPU. Half precision still rounds its input, which bounds refuse."""
-        self.device, self.dtype = torch.device("cpu"), torch.float32
-        self.module.to(self.device, self.dtype)
+    def for_export(self) -> "Snapshot":
+        """On the CPU. Half precision is widened, but rounds its input, which bounds refuse."""
+        self.device, self.rounds_input = torch.device("cpu"), self.half_type is not None
+        self.module.to(self.device)
+        if self.rounds_input:
+            self.dtype, self.has_doubles = torch.float32, False
+            self.module.to(self.dtype)
         return self
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.rounding.itemsize < 4:
-            x = x.to(self.rounding)
+        if self.rounds_input:
+            x = x.to(self.half_type)
         if (x.device, x.dtype) != (self.device, self.dtype):
             x = x.to(self.device, self.dtype)
         return logits_among(self.module(x), x.shape[0], self.wanted)
 
     def answer(self, x: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            return np.asarray(from_tensor(self(torch.tensor(x))))
+            return np.asarray(from_tensor(self(torch.tensor(np.ascontiguousarray(x)))))
 
     def layer_named(self, name: str) -> str:
         """Such as "layer 'blocks.2.gate' (Gate)", from a path that starts at this snapshot."""
@@ -55,15 +66,49 @@ class Snapshot(nn.Module):
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers that only change how it is run."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    return _unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
+    """Without the wrappers that only change how it is run. Their hooks move inside."""
+    if type(module) in _PARALLEL:
+        inner = module.module
+    elif type(module).__name__ == "OptimizedModule":
+        inner = module._orig_mod
+    else:
+        return module
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return _unwrapped(inner)
+    holder = nn.Sequential(_unwrapped(inner))
+    vars(holder).update(
+        {name: v for name, v in vars(module).items() if name.startswith("_forward")}
+    )
+    return holder
 
 
 def _copied(module: nn.Module) -> nn.Module:
+    values = list(_attributes(module))
     # A tensor that is part of a graph, such as a kept activation, refuses to be copied.
-    values = (value for layer in module.modules() for value in vars(layer).values())
     computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
+    # deepcopy shares functions, so a lambda or a hook would go on using the user's own layers.
+    closures = [v for v in values if isinstance(v, types.FunctionType) and v.__closure__]
+    copies |= {id(fn): _with_own_cells(fn) for fn in closures}
     with refusing("the PyTorch module cannot be copied:", TypeError, RuntimeError):
-        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+        copied = copy.deepcopy(module, copies)
+    for fn in closures:
+        for old, new in zip(fn.__closure__ or (), copies[id(fn)].__closure__, strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+    return copied
+
+
+def _attributes(module: nn.Module) -> Iterator[Any]:
+    """Of every layer, and what their lists and dictionaries hold."""
+    for value in (value for layer in module.modules() for value in vars(layer).values()):
+        inside = value.values() if isinstance(value, dict) else value
+        yield from inside if isinstance(value, dict | list | tuple) else [value]
+
+
+def _with_own_cells(fn: types.FunctionType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in fn.__closure__ or ())
+    twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, cells)
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    vars(twin).update(vars(fn))
+    return twin
