@@ -17,6 +17,7 @@ from jaxrobust.errors import UnsupportedOperation
 from jaxrobust.models.heads import Head
 
 _HARMLESS_EFFECTS = {"DebugEffect", "OrderedDebugEffect"}
+_MOST_PAIRS = 2**24
 
 
 def read_layers(head: Head, params: Any, x: Any, *, rounding: bool = True) -> list[Layer]:
@@ -34,6 +35,7 @@ def read_layers(head: Head, params: Any, x: Any, *, rounding: bool = True) -> li
 
     output, source = tracing.trace(logits, x).outputs, Layer(x.shape)
     order, values = tracing.in_order(output), dict[Node, Any]()
+    _check_pairs(order, x.shape[0])
     curves = Curves(order, values)
     for node in order:
         operands = [values[operand] for operand in node.inputs]
@@ -56,6 +58,14 @@ def read_layers(head: Head, params: Any, x: Any, *, rounding: bool = True) -> li
     if isinstance(last, Constant):
         last = layers.combination(output.type.shape, _second, _second, [source, last])
     return tracing.in_order(last)
+
+
+def _check_pairs(order: list[Node], examples: int) -> None:
+    """In attention every product is a value, so there are far more than the model itself holds."""
+    dots = (node for node in order if node.operation == "dot_general")
+    moving = (dot for dot in dots if all(operand.moving for operand in dot.inputs))
+    if sum(dot.type.size * tracing.terms(dot) for dot in moving) > _MOST_PAIRS * examples:
+        raise UnsupportedOperation(f"attention with over {_MOST_PAIRS:,} products an example")
 
 
 def _curve(formula: Formula, source: Layer, rounding: bool) -> Layer:

@@ -165,14 +165,16 @@ def _of_two_values(node: Node, operands: list[Any], rounding: bool) -> Layer:
 
 def _matrix_product(node: Node, a: Layer, b: Layer) -> Layer:
     """Every pair's product is a value of its own, and they are then summed."""
-    left, right = products.as_batched_matrices(node, places(a.shape), places(b.shape))
-    tables = np.broadcast_arrays(left[:, :, None], right.swapaxes(1, 2)[:, None])
     shape, terms = node.type.shape, tracing.terms(node)
-    factors = [
-        layers.select(layer, partial(jnp.take, indices=table.reshape(*shape, terms)))
-        for layer, table in zip((a, b), tables, strict=True)
-    ]
-    pairs = Product((*shape, terms), tuple(factors))
+
+    def factor(side: int, values: Array) -> Array:
+        operands = [values if side == n else jnp.zeros(o.shape) for n, o in enumerate((a, b))]
+        left, right = products.as_batched_matrices(node, *operands)
+        both = jnp.broadcast_arrays(left[:, :, None], right.swapaxes(1, 2)[:, None])
+        return both[side].reshape(*shape, terms)
+
+    factors = layers.select(a, partial(factor, 0)), layers.select(b, partial(factor, 1))
+    pairs = Product((*shape, terms), factors)
     table = partial(places, (node.type.size, terms))
     return layers.summed(pairs, shape, partial(jnp.sum, axis=-1), table, terms)
 

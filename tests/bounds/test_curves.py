@@ -12,6 +12,7 @@ import jaxrobust as jrb
 from jaxrobust.bounds import comparison, graph
 from jaxrobust.bounds.activations import Band
 from jaxrobust.bounds.layers import Curve, Maximum
+from jaxrobust.bounds.network import Network
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -104,6 +105,28 @@ def test_no_point_of_a_dense_grid_is_below_a_bound_and_branching_closes_the_gap(
     assert found[0] > -spread
     assert 0 < jrb.certify.verify(robust, x, [1], norm(eps), 60).margin[0] <= 0.03 * spread
     assert jrb.certify.verify(broken, x, [1], norm(eps), 60).broken.all()
+
+
+def test_a_product_of_two_values_is_read_along_any_axes():
+    def net(x):
+        a, b = x[:, :24].reshape(-1, 2, 3, 4), x[:, 24:].reshape(-1, 4, 5, 3)
+        return jnp.einsum("nibk,nkjb->nbij", a, b).reshape(len(x), -1)
+
+    model, x = jrb.as_model(net), uniform(3, 84)
+    layers = graph.read_layers(comparison.head_for(model, 1, x), None, x[:1])
+    np.testing.assert_allclose(Network(layers).evaluate(x), net(x), rtol=1e-5)
+
+
+def test_attention_that_is_too_large_is_attacked_and_refused_by_bounds():
+    def net(x):
+        return (x @ x.swapaxes(1, 2)).mean(axis=(1, 2)) - 1
+
+    x, threat = uniform(1, 257, 256), jrb.Linf(0.01)
+    with pytest.raises(jrb.UnsupportedOperation, match="attention with over 16,777,216"):
+        jrb.certify.bounds(net, x, [1], threat)
+    audit = jrb.audit(net, x, [1], threat, effort="quick")
+    assert audit.bracket == (0, 1)
+    assert "attention with over" in str(audit)
 
 
 def test_an_onnx_layer_without_a_rule_is_named_as_in_the_file(tmp_path):
