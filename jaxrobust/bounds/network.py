@@ -8,6 +8,9 @@ from scipy import sparse
 from jaxrobust.bounds.formulas import Strip
 from jaxrobust.bounds.layers import Affine, Curve, Layer, Maximum
 from jaxrobust.bounds.matrices import Chain, Kernel, Matrices, Sparse, double, through
+from jaxrobust.errors import UnsupportedOperation
+
+_MOST_ENTRIES, _MOST_GROWTH = 2**27, 8
 
 Stop = Layer | Kernel
 """Where coefficients stop on their way back: the input, a kernel or a layer that is not affine."""
@@ -26,6 +29,7 @@ class Network:
         """Of each layer's result, and of each kernel's operand."""
         self.linear = {layers[0]}
         """The layers before the first activation."""
+        self._entries = 0
         for layer in layers:
             if isinstance(layer, Affine):
                 if self.linear.issuperset(layer.inputs):
@@ -66,11 +70,28 @@ class Network:
         links = self.links[operand]
         for step in chain:
             if isinstance(step, Kernel):
-                self.stops.append(step)
-                self.links[step], links = links, {step: None}
-            else:
-                links = {stop: _after(step, link) for stop, link in links.items()}
+                links = self._stop_at(step, links)
+                continue
+            held = step.matrix.nnz + sum(link.matrix.nnz for link in links.values() if link)
+            # Merging can square a layer's size, as where a mean is spread back over its terms.
+            if _entries_after(step, links) > _MOST_GROWTH * held:
+                links = self._stop_at(Kernel(np.ones((1, 1)), step.matrix.shape[1]), links)
+            self._entries += _entries_after(step, links)
+            if self._entries > _MOST_ENTRIES:
+                raise UnsupportedOperation(f"layers with over {_MOST_ENTRIES:,} connections in all")
+            links = {stop: _after(step, link) for stop, link in links.items()}
         return links
+
+    def _stop_at(self, kernel: Kernel, operand: Links) -> Links:
+        self.stops.append(kernel)
+        self.links[kernel] = operand
+        return {kernel: None}
+
+
+def _entries_after(step: Sparse, links: Links) -> int:
+    """At most, and without multiplying them."""
+    by_row = sum(np.diff(link.matrix.indptr) if link else 1 for link in links.values())
+    return int(np.broadcast_to(by_row, step.matrix.shape[1])[step.matrix.indices].sum())
 
 
 def _after(step: Sparse, link: Sparse | None) -> Sparse | None:

@@ -9,10 +9,9 @@ from flax import nnx
 from toys import NORMS, labels_of, mlp_params, uniform
 
 import jaxrobust as jrb
-from jaxrobust.bounds import comparison, graph
+from jaxrobust.bounds import comparison, graph, network
 from jaxrobust.bounds.activations import Band
 from jaxrobust.bounds.layers import Curve, Maximum
-from jaxrobust.bounds.network import Network
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -114,7 +113,7 @@ def test_a_product_of_two_values_is_read_along_any_axes():
 
     model, x = jrb.as_model(net), uniform(3, 84)
     layers = graph.read_layers(comparison.head_for(model, 1, x), None, x[:1])
-    np.testing.assert_allclose(Network(layers).evaluate(x), net(x), rtol=1e-5)
+    np.testing.assert_allclose(network.Network(layers).evaluate(x), net(x), rtol=1e-5)
 
 
 def test_attention_that_is_too_large_is_attacked_and_refused_by_bounds():
@@ -127,6 +126,24 @@ def test_attention_that_is_too_large_is_attacked_and_refused_by_bounds():
     audit = jrb.audit(net, x, [1], threat, effort="quick")
     assert audit.bracket == (0, 1)
     assert "attention with over" in str(audit)
+
+
+def test_a_mean_that_is_spread_back_is_not_written_out(monkeypatch):
+    (w, b), (v, c) = mlp_params([2, 200, 2])
+    model = jrb.as_model(lambda x: jax.nn.relu(jax.nn.standardize(x @ w + b)) @ v + c)
+    x, threat = uniform(2, 2), jrb.Linf(0.01)
+    y = labels_of(model, x)
+
+    def margins(**limits):
+        for name, limit in limits.items():
+            monkeypatch.setattr(network, name, limit)
+        return jrb.certify.bounds(model, x, y, threat, "crown", stop_early=False).margin
+
+    found = margins(_MOST_ENTRIES=200**2)
+    assert (found > 0).all()
+    with pytest.raises(jrb.UnsupportedOperation, match="over 40,000 connections"):
+        margins(_MOST_GROWTH=np.inf)
+    np.testing.assert_allclose(found, margins(_MOST_ENTRIES=np.inf), rtol=1e-5)
 
 
 def test_an_onnx_layer_without_a_rule_is_named_as_in_the_file(tmp_path):
