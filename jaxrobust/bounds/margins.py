@@ -33,6 +33,8 @@ Method = Literal["ibp", "crown", "alpha-crown"]
 _FEW_ROWS, _FIRST_TREE = 128, 0.5
 # For a large network's sake, branching also gets this many times the work of the first bounds.
 _FOLDS = 8
+# The first bounds get this many times branching's work, or a transformer's would take hours.
+_FIRST_BOUNDS = 30
 # The leads that a head may need, if it is not to round them away.
 _GOALS = np.r_[2.0**-100, 2.0 ** np.arange(-24, 12)]
 
@@ -86,6 +88,7 @@ class Attempt:
         if effort.method != "ibp":
             stages.append(partial(self._by_lines, effort.neurons, None, final))
         if effort.work:
+            self._allowance.work = _FIRST_BOUNDS * effort.work
             stages.append(partial(self._by_branching, effort, confirm))
         elif effort.method != "ibp":
             crown = partial(self._refine, ONE_PASS, math.inf)

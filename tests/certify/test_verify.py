@@ -201,6 +201,20 @@ def test_branching_goes_on_until_the_lead_survives_the_head():
     assert 2.0**-7 < found.margin[0] <= 0.1
 
 
+def test_the_first_bounds_keep_to_a_multiple_of_the_work_allowed():
+    model, x, threat = mlp([30, 80, 80, 80, 80, 2]), uniform(1, 30), jrb.Linf(1e-3)
+    y = labels_of(model, x)
+    assert not jrb.certify.bounds(model, x, y, threat, method="ibp").certified[0]
+    prover = complete.Prover(jrb.runtime.Task.of(model, x, y, threat))
+
+    def outcome(work):
+        ((_, found),) = prover.outcomes(np.arange(1), complete.Effort.complete(work), False)
+        return found
+
+    assert outcome(1e3).margin <= 0 < outcome(1e9).margin
+    assert outcome(1e9).branches == 0
+
+
 def test_leaving_early_stops_the_threads():
     model, x = mlp([30, 80, 80, 80, 2]), uniform(4, 30)
     task = jrb.runtime.Task.of(model, x, labels_of(model, x), jrb.Linf([0, 0.03, 0.03, 0.03]))
