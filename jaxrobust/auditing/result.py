@@ -118,6 +118,8 @@ class Audit(Summarised):
 
     def headline(self) -> str:
         """The bracket as a sentence."""
+        if not self.undecided.any():
+            return f"Exactly {self.bracket[0]:.2%} {self._claim()}"
         lower, upper = outwards(*self.bracket)
         return f"Between {lower} and {upper} {self._claim()}"
 

@@ -23,7 +23,7 @@ def teacher(batch):
         (lambda: jrb.run_attack(MODEL, X, Y, THREAT), "succeeded on 1 of 4 (25.0%)"),
         (lambda: jrb.run_attack(MODEL, X[:0], Y[:0], THREAT), "succeeded on 0 of 0 examples"),
         (lambda: jrb.attacks.PGD()(MODEL, X, Y, THREAT), "succeeded on 1 of 4"),
-        (lambda: jrb.audit(MODEL, X, Y, THREAT), "Between 75.00% and 75.00%"),
+        (lambda: jrb.audit(MODEL, X, Y, THREAT), "Exactly 75.00%"),
         (lambda: jrb.certify.bounds(MODEL, X, Y, THREAT), "certify 3 of 4"),
         (lambda: jrb.certify.monte_carlo(MODEL, X, LIGHT, 1000), "of 4 inputs is 0.006884"),
         (lambda: jrb.certify.sequential(MODEL, X, LIGHT), "3 of 4 (75.0%), refuted 1 of 4"),
