@@ -34,8 +34,7 @@ def choose_output(parts: Mapping[str, Any], rows: int, wanted: Output) -> str:
     decisions = (part for part in parts.values() if "float" not in str(part.dtype))
     # A label beside the score of two classes may have a threshold of its own.
     if any(tuple(part.shape) in ((rows,), (rows, 1)) for part in decisions):
-        widths = (math.prod(size or 1 for size in parts[name].shape[1:]) for name in scores)
-        scores = scores if min(widths, default=0) > 2 else []
+        named, scores = (names if _are_wide(names, parts) else [] for names in (named, scores))
     for candidates in list(parts), named, scores:
         if len(candidates) == 1:
             return candidates[0]
@@ -43,6 +42,10 @@ def choose_output(parts: Mapping[str, Any], rows: int, wanted: Output) -> str:
         f"the model returns {listing}, so which holds the logits is unknown: name it with "
         "output= in as_model or load_model, or with --model-output"
     )
+
+
+def _are_wide(names: list[str], parts: Mapping[str, Any]) -> bool:
+    return all(math.prod(size or 1 for size in parts[name].shape[1:]) > 2 for name in names)
 
 
 def _may_be_scores(part: Any, rows: int) -> bool:

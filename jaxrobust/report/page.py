@@ -88,7 +88,9 @@ def audit_report(
     if is_image:
         found["transforms"] = in_time("everyday changes", everyday.transform_certificates)
     if found["transforms"] == []:
-        notes.append("The model is too large to certify everyday changes here: run jaxrobust certify.")
+        notes.append(
+            "The model is too large to certify everyday changes here: run jaxrobust certify."
+        )
     if left_out:
         notes.insert(0, f"The time limit left out of this report: {', '.join(left_out)}.")
     summary, by_class = audit.summary(), _by_class(audit, classes)

@@ -314,11 +314,26 @@ def test_a_label_with_its_own_threshold_is_not_passed_over(tmp_path):
     path = write_graph(tmp_path / "m.onnx", nodes, ["n", 2], outputs=("sure", "y"), **numbers)
     with pytest.raises(jrb.InputError, match="which holds the logits is unknown"):
         jrb.load_model(path)
+    with pytest.raises(jrb.InputError, match="which holds the logits is unknown"):
+        jrb.predict(lambda x: {"logits": x[:, :1], "label": x[:, 0] > 0.8}, POINTS)
 
 
-def test_float64_constants_are_enclosed_and_not_just_rounded(tmp_path):
-    nodes = [helper.make_node("Sub", ["high", "low"], ["gap"]), *chain(("Sub", ["gap"], {}))]
-    numbers = {"high": np.float64(1000.50003), "low": np.float64(1000)}
+HIGH = onnx.numpy_helper.from_array(np.float64([1000.50003]))
+
+
+@pytest.mark.parametrize(
+    "high",
+    [
+        helper.make_node("Identity", ["stored"], ["high"]),
+        helper.make_node("Constant", [], ["high"], value=HIGH),
+        helper.make_node("ConstantOfShape", ["one"], ["high"], value=HIGH),
+        helper.make_node("Add", ["low", "exact"], ["high"]),
+    ],
+    ids=lambda node: node.op_type,
+)
+def test_float64_constants_are_enclosed_and_not_just_rounded(tmp_path, high):
+    nodes = [high, helper.make_node("Sub", ["high", "low"], ["gap"]), *chain(("Sub", ["gap"], {}))]
+    numbers = {"stored": 1000.50003, "low": 1000.0, "exact": float(np.float32(0.50003)), "one": [1]}
     model = jrb.load_model(write_graph(tmp_path / "m.onnx", nodes, ["n", 1], kind=11, **numbers))
     found = jrb.certify.bounds(model, [[0.60002], [0.61]], [1, 1], jrb.Linf(0.1))
     assert found.certified.tolist() == [False, True]

@@ -125,6 +125,40 @@ def test_logits_and_gradients_are_the_modules(name):
     np.testing.assert_allclose(gradient, x.grad, atol=1e-3 * x.grad.abs().max().item())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        (torch.float32, {"scale_factor": 1.3, "mode": "bilinear", "antialias": True}),
+        (torch.float32, {"scale_factor": 0.7, "mode": "bicubic", "antialias": True}),
+        (torch.float64, {"scale_factor": 1.1, "mode": "bilinear"}),
+        (torch.float32, {"size": (3, 82), "mode": "nearest-exact"}),
+        (torch.float64, {"size": (3, 82), "mode": "nearest"}),
+        (torch.float32, {"size": (5, 3), "mode": "area"}),
+    ],
+    ids=str,
+)
+def test_resizing_has_pytorchs_own_pixels_and_is_bounded(dtype, settings):
+    def resized(x, _):
+        return functional.interpolate(x.permute(0, 3, 1, 2), **settings).flatten(1)
+
+    module, x = Lambda(resized, nn.Linear(1, 1, dtype=dtype)), uniform(2, 6, 4, 4)
+    model, expected = jrb.as_model(module), answers(module, torch.tensor(x, dtype=dtype))
+    np.testing.assert_allclose(jrb.predict(model, x), expected, atol=1e-6)
+    margin = jrb.certify.bounds(model, x, expected.argmax(axis=1), jrb.Linf(0)).margin
+    np.testing.assert_allclose(margin, np.diff(np.sort(expected)[:, -2:])[:, 0], atol=1e-4)
+
+
+def test_float64_scalars_serve_as_exponents_limits_and_fills():
+    def body(x, linear):
+        x = functional.pad(functional.relu6(x * 2) ** 2, (1, 0), value=0.5)
+        return linear(functional.leaky_relu(x - torch.ones_like(x) / 3).flatten(1))
+
+    module = Lambda(body, nn.Linear(264, 3).double())
+    model, expected = jrb.as_model(module), answers(module, X.double())
+    np.testing.assert_allclose(jrb.predict(model, X), expected, atol=1e-5)
+    assert jrb.certify.bounds(model, X, expected.argmax(axis=1), jrb.Linf(1e-6)).certified.any()
+
+
 def test_logits_are_found_among_several_outputs():
     module = cnn()
     named = Lambda(lambda x, net: {"features": x.flatten(1), "logits": net(x)}, module)
@@ -179,6 +213,11 @@ def test_a_certificate_is_about_what_the_module_itself_computes():
     assert is_certified(wrapper)
     wrapper.register_forward_hook(lambda _, __, output: output - 0.15)
     assert not is_certified(wrapper)
+    for wrapper in nn.DataParallel(step_at(0.5)), torch.compile(step_at(0.5), backend="eager"):
+        assert is_certified(wrapper)
+        wrapper.forward = lambda x, inner=wrapper.forward: inner(x - 0.15)
+        with pytest.raises(jrb.InputError, match="was replaced"):
+            is_certified(wrapper)
 
     # In float32 the ends would be 0.125 apart, and the threshold 0.55.
     ends = torch.tensor([1e6, 1e6 + 0.15], dtype=torch.float64)

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -171,32 +171,46 @@ def _in_float32(
     """The nodes, the weights, and the constants that must be known before the model runs.
 
     A float64 that float32 cannot hold becomes the sum of two weights. Bounds allow for the rounding
-    of that sum, and so enclose the number itself, whatever is then computed from it.
+    of that sum, and so enclose the number itself, whatever is then computed from it. Any other
+    float64 is one weight, since bounds would not see the rounding of arithmetic on constants.
     """
     named = (n for node in graph.node for n in node.input[SETTINGS_FROM.get(node.op_type, 99) :])
     fixed, kept = ends.ancestors(named, graph.node, by_value=True), list[Node]()
+    # A scalar that is an exponent, or that may become a size, has to stay a constant.
+    sizes = (n.inputs[0] for n in nodes if n.attributes.get("to") == onnx.TensorProto.INT64)
+    plain = ends.ancestors(sizes, graph.node, by_value=True)
+    plain |= {node.inputs[1] for node in nodes if node.operator == "Pow"}
     for node in nodes:
-        if node.operator == "Constant" and _is_inexact(node.attributes.get("value")):
-            tensors = tensors | {node.outputs[0]: node.attributes["value"]}
+        value = node.attributes.get("value")
+        if node.operator == "Constant" and _is_double(value):
+            tensors = tensors | {node.outputs[0]: value}
+        elif node.operator == "ConstantOfShape" and _is_double(value):
+            tensors = tensors | {(fill := f"{node.outputs[0]} value"): value.reshape(())}
+            fixed |= {fill} if node.outputs[0] in fixed else set()
+            kept.append(Node("Expand", (fill, *node.inputs), node.outputs, {}))
         else:
             settings = {n: widened(v) for n, v in node.attributes.items() if hasattr(v, "dtype")}
             kept.append(node._replace(attributes=node.attributes | settings))
     sums, weights, constants = list[Node](), dict[str, np.ndarray](), dict[str, np.ndarray]()
     for name, tensor in tensors.items():
         near = widened(tensor)
+        is_weight = near.size > 1 or (_is_double(tensor) and name not in plain)
         if name not in fixed and _is_inexact(tensor):
             sums.append(Node("Add", parts := (f"{name} near", f"{name} rest"), (name,), {}))
             weights.update(zip(parts, (near, widened(np.asarray(tensor - near))), strict=True))
-        elif name not in fixed and near.dtype == np.float32 and near.size > 1:
+        elif name not in fixed and near.dtype == np.float32 and is_weight:
             weights[name] = near
         else:
             constants[name] = near
     return sums + kept, weights, constants
 
 
-def _is_inexact(value: Any) -> bool:
-    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
-    return is_double and bool(np.any((widened(value) != value) & np.isfinite(value)))
+def _is_double(value: Any) -> TypeGuard[np.ndarray]:
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
+
+
+def _is_inexact(value: np.ndarray) -> bool:
+    return _is_double(value) and bool(np.any((widened(value) != value) & np.isfinite(value)))
 
 
 def _digest(nodes: list[Node], constants: dict[str, np.ndarray]) -> str:

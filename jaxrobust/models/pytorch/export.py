@@ -22,7 +22,7 @@ from jaxrobust.models.onnx.operators import OPERATORS
 from jaxrobust.models.onnx.reader import Reading, name_of
 from jaxrobust.models.outputs import Output
 from jaxrobust.models.pytorch.modules import Snapshot
-from jaxrobust.models.pytorch.resizing import ExactNearest
+from jaxrobust.models.pytorch.resizing import ExactResize
 
 _INSTEAD = "model_mimic needs no export: it attacks the module through its answers alone"
 
@@ -85,7 +85,7 @@ def _exported(snapshot: Snapshot, x: torch.Tensor) -> Any:
     """`torch.export` refuses a branch on the input's values, where a trace would keep one side."""
     try:
         any_batch = ({0: torch.export.Dim.AUTO},)
-        with ExactNearest():
+        with ExactResize():
             program = torch.export.export(snapshot, (x,), dynamic_shapes=any_batch, strict=False)
     except Exception as error:  # Its errors share no narrower base.
         raise _failure(snapshot.layer_that_raised(error), _cause(error)) from error

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from jaxrobust.core.checks import from_tensor
-from jaxrobust.errors import refusing
+from jaxrobust.errors import InputError, refusing
 from jaxrobust.models.outputs import Output, logits_among
 
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
@@ -73,6 +73,11 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         inner = module._orig_mod
     else:
         return module
+    if not _is_pytorchs_own(module.forward):
+        raise InputError(
+            f"the forward method of this {type(module).__name__} was replaced: put that code in a "
+            "module of its own"
+        )
     if not (module._forward_hooks or module._forward_pre_hooks):
         return _unwrapped(inner)
     holder = nn.Sequential(_unwrapped(inner))
@@ -80,6 +85,11 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         {name: v for name, v in vars(module).items() if name.startswith("_forward")}
     )
     return holder
+
+
+def _is_pytorchs_own(fn: Any) -> bool:
+    """Not by `__module__`, which `functools.wraps` copies."""
+    return getattr(fn, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
 def _copied(module: nn.Module) -> nn.Module:
