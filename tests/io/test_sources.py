@@ -237,7 +237,7 @@ def test_size_is_resize_and_centre_crop(tmp_path, shape, scaled, corner):
     (tmp_path / "a").mkdir()
     photograph.save(tmp_path / "a" / "b.png")
     expected = photograph.resize(scaled, Image.Resampling.BILINEAR).crop(
-        (*corner, *np.add(corner, 32))
+        (*corner, *np.add(corner, 32).tolist())
     )
     np.testing.assert_allclose(jrb.load_data(tmp_path, size=32)[0][0] * 255, expected, atol=1.01)
 
