@@ -118,10 +118,9 @@ class Audit(Summarised):
 
     def headline(self) -> str:
         """The bracket as a sentence."""
-        if not self.undecided.any():
-            return f"Exactly {self.bracket[0]:.2%} {self._claim()}"
         lower, upper = outwards(*self.bracket)
-        return f"Between {lower} and {upper} {self._claim()}"
+        share = f"Between {lower} and {upper}" if self.undecided.any() else f"Exactly {lower}"
+        return f"{share} {self._claim()}"
 
     def upper_end(self) -> str:
         """The same for what the attacks show alone."""

@@ -54,7 +54,8 @@ def render(template: str, **values: Any) -> str:
 
 
 def bracket(lower: float, upper: float) -> str:
-    return f"exactly {lower:.2%}" if lower == upper else " to ".join(outwards(lower, upper))
+    ends = outwards(lower, upper)
+    return f"exactly {ends[0]}" if lower == upper else " to ".join(ends)
 
 
 def data_uri(png: bytes) -> str:

@@ -54,3 +54,8 @@ def test_a_result_without_values_can_be_printed():
     attack = partial(jrb.attacks.PGD(), MODEL, y=Y, threat=THREAT)
     printed.append(repr(jax.eval_shape(lambda x: printed.append(repr(r := attack(x))) or r, X)))
     assert all(text.startswith("AttackResult(") for text in printed)
+
+
+def test_a_closed_bracket_is_never_rounded_up():
+    audit = jrb.audit(lambda x: x[:, 0] - 0.5, [[0.9], [0.8], [0.55]], [1, 1, 1], jrb.Linf(0.1))
+    assert audit.headline().startswith("Exactly 66.66% of these 3")
