@@ -79,7 +79,7 @@ def test_with_no_time_it_says_so_and_resumes(plain, tmp_path):
     assert "Cut short by the time limit: search, bounds." in str(result)
     report = jrb.report.audit_report(MODEL, X, result, seconds=0)
     assert "The time limit cut this audit short" in report.html
-    assert "left out of this report: accuracy against eps" in report.text
+    assert "left out of this report: the bracket against eps" in report.text
     assert_same(jrb.audit(MODEL, X, Y, THREAT, checkpoint=tmp_path / "state", resume=True), plain)
 
 

@@ -140,9 +140,11 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 def _filled(shape: Any, *, value: Any = None) -> Any:
     fill, sizes = np.float32(0) if value is None else value.ravel()[0], _whole(shape)
-    # A large constant would be copied into every compiled program.
-    is_large = fill.dtype == np.float32 and math.prod(sizes) > _LARGE
-    return (jnp if is_large else np).full(sizes, fill)
+    if fill.dtype != np.float32 or math.prod(sizes) <= _LARGE:
+        return np.full(sizes, fill)
+    # A large constant would be copied into every compiled program. Without the barrier, YNNPACK
+    # in jax 0.10 convolves wrongly with a kernel that is a broadcast.
+    return jax.lax.optimization_barrier(jnp.full(sizes, fill))
 
 
 def _cumulative_sum(x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
