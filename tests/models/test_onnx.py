@@ -328,12 +328,17 @@ HIGH = onnx.numpy_helper.from_array(np.float64([1000.50003]))
         helper.make_node("Constant", [], ["high"], value=HIGH),
         helper.make_node("ConstantOfShape", ["one"], ["high"], value=HIGH),
         helper.make_node("Add", ["low", "exact"], ["high"]),
+        helper.make_node("Add", ["cast_low", "cast_exact"], ["high"]),
     ],
-    ids=lambda node: node.op_type,
+    ids=lambda node: " ".join([node.op_type, *node.input]),
 )
-def test_float64_constants_are_enclosed_and_not_just_rounded(tmp_path, high):
-    nodes = [high, helper.make_node("Sub", ["high", "low"], ["gap"]), *chain(("Sub", ["gap"], {}))]
+@pytest.mark.parametrize("head", [[], [("ArgMax", [], {"axis": 1}), ("Cast", [], {"to": 7})]])
+def test_float64_constants_are_enclosed_and_not_just_rounded(tmp_path, high, head):
+    nodes = [helper.make_node("Cast", [f"{n}32"], [f"cast_{n}"], to=11) for n in ("low", "exact")]
+    nodes += [high, helper.make_node("Sub", ["high", "cast_low"], ["gap"])]
+    nodes += chain(("Sub", ["gap"], {}), ("MatMul", ["w"], {}), *head)
     numbers = {"stored": 1000.50003, "low": 1000.0, "exact": float(np.float32(0.50003)), "one": [1]}
+    numbers |= {"low32": np.float32(1000), "exact32": np.float32(0.50003), "w": [[0.0, 1.0]]}
     model = jrb.load_model(write_graph(tmp_path / "m.onnx", nodes, ["n", 1], kind=11, **numbers))
     found = jrb.certify.bounds(model, [[0.60002], [0.61]], [1, 1], jrb.Linf(0.1))
     assert found.certified.tolist() == [False, True]

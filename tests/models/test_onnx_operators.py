@@ -16,7 +16,8 @@ from toys import uniform
 import jaxrobust as jrb
 from jaxrobust.models.onnx.ends import attributes_of
 from jaxrobust.models.onnx.operators import OPERATORS, widened
-from jaxrobust.models.onnx.reader import SETTINGS_FROM, name_of, read_node
+from jaxrobust.models.onnx.reader import name_of, read_node
+from jaxrobust.models.onnx.tensors import SETTINGS_FROM
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 

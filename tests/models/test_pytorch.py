@@ -215,7 +215,7 @@ def test_a_certificate_is_about_what_the_module_itself_computes():
     assert not is_certified(wrapper)
     for wrapper in nn.DataParallel(step_at(0.5)), torch.compile(step_at(0.5), backend="eager"):
         assert is_certified(wrapper)
-        wrapper.forward = lambda x, inner=wrapper.forward: inner(x - 0.15)
+        wrapper.forward = torch.no_grad()(lambda x, inner=wrapper.forward: inner(x - 0.15))
         with pytest.raises(jrb.InputError, match="was replaced"):
             is_certified(wrapper)
 

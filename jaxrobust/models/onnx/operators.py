@@ -59,6 +59,11 @@ def _rounded(x: Any, dtype: Any) -> Any:
 _rounded.defjvp(lambda dtype, values, tangents: (_rounded(*values, dtype), *tangents))
 
 
+def _cast_to(x: Any, *, to: int, traced: bool = False, **_: Any) -> Any:
+    result = cast(x, onnx.helper.tensor_dtype_to_np_dtype(to))
+    return jnp.asarray(result) if traced else result
+
+
 def _divide(a: Any, b: Any) -> Any:
     if np.issubdtype(a.dtype, np.integer):
         return (a - _either("fmod")(a, b)) // b
@@ -272,7 +277,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Attention": attention.attention,
     "AveragePool": layers.average_pool,
     "BatchNormalization": norms.batch_norm,
-    "Cast": lambda x, to, **_: cast(x, onnx.helper.tensor_dtype_to_np_dtype(to)),
+    "Cast": _cast_to,
     "CastLike": lambda x, like, **_: cast(x, like.dtype),
     "Celu": lambda x, alpha=1.0: jax.nn.celu(x, alpha),
     "Clip": _clip,

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,12 +18,11 @@ from jaxrobust.models.model import Card, Model
 from jaxrobust.models.onnx import check, ends
 from jaxrobust.models.onnx.graph import Graph, Node
 from jaxrobust.models.onnx.layout import Layout, is_channels_first
-from jaxrobust.models.onnx.operators import OPERATORS, is_half, widened
+from jaxrobust.models.onnx.operators import OPERATORS, is_half
+from jaxrobust.models.onnx.tensors import in_float32
 from jaxrobust.models.outputs import Output
 
 _INPUT_TYPES = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE
-# From this input on, an operator's inputs set its shape or form, so must be known before it runs.
-SETTINGS_FROM = {"OneHot": 1, "Range": 0, "Resize": 1, "Upsample": 1}
 _WEIGHTS_IN_ATTRIBUTES = {
     "Scaler": ("offset", "scale"),
     "LinearClassifier": ("coefficients", "intercepts"),
@@ -76,7 +75,7 @@ class Reading:
             tensors = {tensor.name: self._array(tensor) for tensor in proto.graph.initializer}
             nodes = [self._node(node, tensors, inferred) for node in proto.graph.node]
         self._is_half = any(is_half(value.dtype) for value in inferred.values())
-        nodes, weights, constants = _in_float32(proto.graph, nodes, tensors)
+        nodes, weights, constants = in_float32(proto.graph, nodes, tensors)
         kernels = sorted(weights.keys() & (n.inputs[1] for n in nodes if n.operator == "Conv"))
         weights |= {name: np.moveaxis(weights[name], (0, 1), (-1, -2)) for name in kernels}
         self._weights, is_stated = jax.device_put(weights), channels_first is not None
@@ -163,54 +162,6 @@ def _check_operators(name: str, graph: Any) -> None:
             f"{name} uses operators that are not supported: {', '.join(missing)}. model_mimic can "
             "attack it through its answers alone"
         )
-
-
-def _in_float32(
-    graph: Any, nodes: list[Node], tensors: dict[str, np.ndarray]
-) -> tuple[list[Node], dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The nodes, the weights, and the constants that must be known before the model runs.
-
-    A float64 that float32 cannot hold becomes the sum of two weights. Bounds allow for the rounding
-    of that sum, and so enclose the number itself, whatever is then computed from it. Any other
-    float64 is one weight, since bounds would not see the rounding of arithmetic on constants.
-    """
-    named = (n for node in graph.node for n in node.input[SETTINGS_FROM.get(node.op_type, 99) :])
-    fixed, kept = ends.ancestors(named, graph.node, by_value=True), list[Node]()
-    # A scalar that is an exponent, or that may become a size, has to stay a constant.
-    sizes = (n.inputs[0] for n in nodes if n.attributes.get("to") == onnx.TensorProto.INT64)
-    plain = ends.ancestors(sizes, graph.node, by_value=True)
-    plain |= {node.inputs[1] for node in nodes if node.operator == "Pow"}
-    for node in nodes:
-        value = node.attributes.get("value")
-        if node.operator == "Constant" and _is_double(value):
-            tensors = tensors | {node.outputs[0]: value}
-        elif node.operator == "ConstantOfShape" and _is_double(value):
-            tensors = tensors | {(fill := f"{node.outputs[0]} value"): value.reshape(())}
-            fixed |= {fill} if node.outputs[0] in fixed else set()
-            kept.append(Node("Expand", (fill, *node.inputs), node.outputs, {}))
-        else:
-            settings = {n: widened(v) for n, v in node.attributes.items() if hasattr(v, "dtype")}
-            kept.append(node._replace(attributes=node.attributes | settings))
-    sums, weights, constants = list[Node](), dict[str, np.ndarray](), dict[str, np.ndarray]()
-    for name, tensor in tensors.items():
-        near = widened(tensor)
-        is_weight = near.size > 1 or (_is_double(tensor) and name not in plain)
-        if name not in fixed and _is_inexact(tensor):
-            sums.append(Node("Add", parts := (f"{name} near", f"{name} rest"), (name,), {}))
-            weights.update(zip(parts, (near, widened(np.asarray(tensor - near))), strict=True))
-        elif name not in fixed and near.dtype == np.float32 and is_weight:
-            weights[name] = near
-        else:
-            constants[name] = near
-    return sums + kept, weights, constants
-
-
-def _is_double(value: Any) -> TypeGuard[np.ndarray]:
-    return isinstance(value, np.ndarray) and value.dtype == np.float64
-
-
-def _is_inexact(value: np.ndarray) -> bool:
-    return _is_double(value) and bool(np.any((widened(value) != value) & np.isfinite(value)))
 
 
 def _digest(nodes: list[Node], constants: dict[str, np.ndarray]) -> str:

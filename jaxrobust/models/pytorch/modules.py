@@ -68,12 +68,12 @@ class Snapshot(nn.Module):
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrappers that only change how it is run. Their hooks move inside."""
     if type(module) in _PARALLEL:
-        inner = module.module
+        inner, is_stock = module.module, "forward" not in vars(module)
     elif type(module).__name__ == "OptimizedModule":
-        inner = module._orig_mod
+        inner, is_stock = module._orig_mod, _only_compiles(module.forward, module._orig_mod)
     else:
         return module
-    if not _is_pytorchs_own(module.forward):
+    if not is_stock:
         raise InputError(
             f"the forward method of this {type(module).__name__} was replaced: put that code in a "
             "module of its own"
@@ -87,9 +87,11 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return holder
 
 
-def _is_pytorchs_own(fn: Any) -> bool:
-    """Not by `__module__`, which `functools.wraps` copies."""
-    return getattr(fn, "__globals__", {}).get("__name__", "").startswith("torch.")
+def _only_compiles(fn: Any, inner: nn.Module) -> bool:
+    # Not by `__module__`, which `functools.wraps` copies.
+    while getattr(fn, "__globals__", {}).get("__name__", "").startswith("torch._dynamo."):
+        fn = getattr(fn, "__wrapped__", None)
+    return getattr(fn, "__self__", fn) is inner
 
 
 def _copied(module: nn.Module) -> nn.Module:
