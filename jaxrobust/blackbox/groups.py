@@ -1,64 +1,80 @@
-"""Run a compiled proposal for a changing set of targets, at one fixed shape."""
+"""Run a compiled function for a changing set of targets, at one fixed shape."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust.attacks import PGD, Problem
-from jaxrobust.blackbox.ledger import Ledger
-from jaxrobust.core.rows import example_keys, padded
+from jaxrobust.attacks import Problem
+from jaxrobust.blackbox.ledger import Ledger, repeats
+from jaxrobust.core.rows import example_keys, padded, round_up
 
 GROUP_SIZE = 128
 """Targets whose candidates are found together. More would only take more memory."""
 
+# Counts of targets that round up to the same multiple of this share their compiled code.
+_GRAIN = 8
 
-def groups(ledger: Ledger) -> Iterator[np.ndarray]:
-    """The attacked targets, a group at a time."""
+
+@dataclass(frozen=True)
+class Group:
+    """Targets that are attacked side by side."""
+
+    ledger: Ledger
+    rows: np.ndarray
+    size: int
+    """What any number of its rows is padded to."""
+
+    def propose(
+        self,
+        fn: Callable[..., Array],
+        rows: np.ndarray,
+        model: Any,
+        *shared: Any,
+        best: np.ndarray | None = None,
+        each: Any = (),
+    ) -> np.ndarray:
+        """`fn(problem, best, *shared, *each)`, where `best` and the arrays in `each` have `rows`.
+
+        `fn` works in units with one eps for each example. Each candidate is projected here, so the
+        teacher only ever sees feasible points. Each entry of `rows` has its own key, fresh for the
+        query that it would be.
+        """
+        counts = self.ledger.queries[rows] + repeats(rows)
+        best = self.ledger.best[rows] if best is None else best
+        full, counts, best, each = padded((rows, counts, best, tuple(each)), self.size)
+        draws = self.ledger.key, full, counts
+        found = _propose(fn, model, self.data(full), draws, best, (*shared, *each))
+        return np.asarray(found.block_until_ready())[: len(rows)]
+
+    def data(self, rows: np.ndarray) -> tuple[Any, ...]:
+        """The fields of a `Problem` from `x` to `threat`."""
+        ledger = self.ledger
+        target = None if ledger.target is None else ledger.target[rows]
+        return ledger.x[rows], ledger.y[rows], target, ledger.threat.take(rows, ledger.x.shape)
+
+
+def groups(ledger: Ledger, most: int = GROUP_SIZE) -> Iterator[Group]:
+    """The attacked targets, in groups of nearly equal size."""
     rows = np.flatnonzero(ledger.attacked)
-    return (rows[start : start + GROUP_SIZE] for start in range(0, len(rows), GROUP_SIZE))
-
-
-def propose(
-    fn: Callable[..., Array],
-    ledger: Ledger,
-    rows: np.ndarray,
-    size: int,
-    model: Any,
-    *arguments: Any,
-) -> np.ndarray:
-    """`fn(problem, best, *arguments)` for `rows`, padded to `size`; the padding is dropped.
-
-    Each candidate is projected here, so the teacher only ever sees feasible points. Each entry of
-    `rows` has its own key, fresh for the query that it would be.
-    """
-    repeats = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    full, counts = padded((rows, ledger.queries[rows] + repeats), size)
-    target = None if ledger.target is None else ledger.target[full]
-    threat = ledger.threat.take(full, ledger.x.shape)
-    data = ledger.x[full], ledger.y[full], target, threat
-    found = _propose(fn, model, data, ledger.key, full, counts, ledger.best[full], arguments)
-    return np.asarray(found.block_until_ready())[: len(rows)]
-
-
-def attack_student(problem: Problem, best: Array, attack: PGD) -> Array:
-    return attack.search(problem)[0]
+    parts = np.array_split(rows, -(-len(rows) // most)) if len(rows) else []
+    return (Group(ledger, part, min(round_up(len(parts[0]), _GRAIN), most)) for part in parts)
 
 
 @jax.jit(static_argnums=0)
 def _propose(
     fn: Callable[..., Array],
     model: Any,
-    data: tuple[Array, Array, Array | None, Any],
-    key: Array,
-    rows: Array,
-    counts: Array,
+    data: tuple[Any, ...],
+    draws: tuple[Array, Array, Array],
     best: Array,
     arguments: tuple[Any, ...],
 ) -> Array:
+    key, rows, counts = draws
     keys = jax.vmap(jax.random.fold_in)(example_keys(key, rows), counts)
-    problem = Problem(model, *data, keys)
+    problem = Problem(model, *data, keys)  # type: ignore[call-arg]
     even, units = problem.evened()
     return problem.feasible(units.actual(fn(even, units.even(best), *arguments)))

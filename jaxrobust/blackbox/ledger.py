@@ -1,24 +1,32 @@
-"""The only way to the teacher: counts every row, keeps the budget, and judges every answer."""
+"""The books of a query attack: it counts every row, keeps the budget, and judges every answer."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import special
 
+from jaxrobust.blackbox import log
+from jaxrobust.blackbox.answers import Answers, Outputs, Reader, gains, with_classes
+from jaxrobust.blackbox.exchange import exchange
 from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
-from jaxrobust.blackbox.teacher import Outputs, Teacher, TeacherFunction
+from jaxrobust.blackbox.teacher import TeacherFunction, as_function
 from jaxrobust.core.checks import check_labels, check_target
-from jaxrobust.errors import InputError, check_count, check_seed, keeping
-from jaxrobust.models import NO_CLASS, meets_goal
-from jaxrobust.runtime import progress_bar
+from jaxrobust.core.rows import fingerprint
+from jaxrobust.errors import InputError, JaxRobustError, check_count, check_seed, keeping
+from jaxrobust.models import Model, meets_goal, ready
+from jaxrobust.runtime import PathLike, progress_bar
 from jaxrobust.threats import Linf, Threat, check_finite_eps, check_inputs
 
 # Stands in for the logarithm of zero when candidates are compared.
 _LOWEST_LOGIT = -1e4
+
+Expectation = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From rows and candidates to a student's classes, or `NO_CLASS` if it errs on the clean input."""
 
 
 @dataclass(frozen=True)
@@ -29,29 +37,48 @@ class Terms:
     seed: int
     outputs: Outputs
     batch_size: int
-    num_classes: int | None = None
+    num_classes: int | None
+    log: PathLike | None
+    resume: bool
 
     def __post_init__(self) -> None:
         check_count("max_queries", self.max_queries, 2)
         check_count("batch_size", self.batch_size)
         check_seed(self.seed)
+        if self.resume and self.log is None:
+            raise InputError("resume needs the log to resume from")
 
 
-class _Find(NamedTuple):
+class Reply(NamedTuple):
+    x: np.ndarray
+    """What was answered: the candidates, or on resuming those in the log."""
+    logits: np.ndarray
+    predicted: np.ndarray
+
+
+@dataclass
+class Find:
     """A candidate that fooled the teacher."""
 
     x: np.ndarray
-    transferred: bool
+    transferred: bool = False
 
 
 class Ledger:
     """All that a query attack knows of its targets. `model_mimic` describes the arguments."""
 
     def __init__(
-        self, teacher: TeacherFunction, x: Any, y: Any, threat: Threat, target: Any, terms: Terms
+        self,
+        teacher: TeacherFunction,
+        x: Any,
+        y: Any,
+        threat: Threat,
+        target: Any,
+        terms: Terms,
+        holdout: Any = None,
     ) -> None:
         self.x, self.threat, self.terms = check_inputs(x, threat), threat, terms
-        check_finite_eps(threat, "a query attack")
+        self._check_threat()
         count, self.key = len(self.x), jax.random.key(terms.seed)
         # Without labels, each target's first answer takes the place of its zero.
         self.labelled = y is not None
@@ -59,12 +86,15 @@ class Ledger:
         self.target = check_target(target, count, terms.num_classes)
         self.goal = self.y if self.target is None else self.target
         least_classes = int(max(self.y.max(initial=0), self.goal.max(initial=0))) + 1
-        self.teacher = Teacher(teacher, terms.outputs, terms.num_classes, least_classes)
+        self.model, self.teacher = teacher, as_function(teacher)
+        self.reader = Reader(terms.outputs, terms.num_classes, least_classes)
+        self.holdout = self._checked_holdout(holdout)
+        self.log: log.QueryLog | None = None
 
         self.queries, self.holdout_queries = np.zeros(count, np.int32), 0
         self.attacked, self.success = np.zeros((2, count), bool)
         self.best, self.best_gain = self.x.copy(), np.full(count, -np.inf)
-        self.found: list[list[_Find]] = [[] for _ in range(count)]
+        self.found: list[list[Find]] = [[] for _ in range(count)]
         self.students: list[Any] = []
         self.diagnostics: list[Diagnostics] = []
 
@@ -74,59 +104,50 @@ class Ledger:
         return self.terms.max_queries - 1
 
     @contextlib.contextmanager
-    def session(self, label: str, progress: bool | None) -> Iterator[None]:
-        """Show progress, and attach the results so far to whatever stops the run."""
+    def session(self, label: str, method: str, progress: bool | None) -> Iterator[None]:
+        """Open the log, show progress, and attach the results so far to whatever stops the run."""
         total = len(self.x) * self.terms.max_queries
-        with progress_bar(total, label, progress, "query") as self.bar:
-            try:
-                with keeping(lambda: (self.result(complete=False), None)):
-                    yield
-            except TeacherError as error:
-                error.partial = self.result(complete=False)
-                error.add_note("The results so far are in this error's .partial.")
-                raise
-
-    def check_holdout(self, holdout: Any) -> np.ndarray:
-        if holdout is None:
-            return self.x[:0]
-        # Hold-out inputs belong to no target, so may lie anywhere that some target may.
-        lower, upper = self.threat.aligned(self.x.shape).bounds
-        box = lower.min(axis=0) if lower.ndim else lower, upper.max(axis=0) if upper.ndim else upper
-        holdout = check_inputs(holdout, Linf(0, box), "holdout")
-        if holdout.shape[1:] != self.x.shape[1:]:
-            raise InputError(
-                f"holdout has examples of {holdout.shape[1:]}, x of {self.x.shape[1:]}"
-            )
-        return holdout
+        with self._opened_log(method) as self.log:
+            with progress_bar(total, label, progress, "query") as self.bar:
+                try:
+                    with keeping(lambda: (self.result(complete=False), None)):
+                        yield
+                except JaxRobustError as error:
+                    error.partial = self.result(complete=False)  # type: ignore[attr-defined]
+                    error.add_note("The results so far are in this error's .partial.")
+                    raise
 
     def open_rows(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that are not fooled yet and have queries left."""
         return rows[~self.success[rows] & (self.queries[rows] < self.terms.max_queries)]
 
-    def ask_holdout(self, inputs: np.ndarray) -> np.ndarray:
-        logits = []
-        for part in self._parts(len(inputs)):
-            self.holdout_queries += len(inputs[part])
-            logits.append(_refuse_nan(self.teacher(inputs[part]).logits))
-        return np.concatenate(logits) if logits else np.zeros((0, self.teacher.classes or 0), "f4")
+    def ask_holdout(self) -> Reply:
+        def charge(count: int) -> None:
+            self.holdout_queries += count
 
-    def ask_clean(self) -> np.ndarray:
-        logits = self.ask(np.arange(len(self.x)), self.x)
+        replies = []
+        for part in self._parts(len(self.holdout)):
+            x = self.holdout[part]
+            keys = [(log.HOLDOUT, part.start + index) for index in range(len(x))]
+            x, answers = self._exchange(keys, x, partial(charge, len(x)))
+            replies.append(Reply(x, *_all_usable(answers)))
+        return self._joined(replies)
+
+    def ask_clean(self) -> Reply:
+        reply = self.ask(np.arange(len(self.x)), self.x)
         # A search starts from its own first point, even if that is worse than the clean input.
         self.best_gain[:] = -np.inf
-        return logits
+        return reply
 
-    def ask(self, rows: np.ndarray, candidates: np.ndarray, expected: Any = None) -> np.ndarray:
-        """Send one feasible candidate per entry of `rows`, and return the teacher's logits.
-
-        `expected` is the student's class for each, or `NO_CLASS` if it errs on the clean input.
-        """
-        if (self.queries + np.bincount(rows, minlength=len(self.x)) > self.terms.max_queries).any():
+    def ask(self, rows: np.ndarray, x: np.ndarray, expect: Expectation | None = None) -> Reply:
+        """Send one candidate for each entry of `rows`, which are in order."""
+        if (self.queries[rows] + repeats(rows) >= self.terms.max_queries).any():
             raise AssertionError("a search tried to pass max_queries")
-        expected = np.full(len(rows), NO_CLASS) if expected is None else expected
-        parts = self._parts(len(rows))
-        logits = [self._ask_once(rows[part], candidates[part], expected[part]) for part in parts]
-        return np.concatenate(logits) if logits else np.zeros((0, 0), np.float32)
+        return self._joined([self._ask_once(rows[p], x[p], expect) for p in self._parts(len(rows))])
+
+    def fooled(self, rows: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        target = None if self.target is None else self.target[rows]
+        return meets_goal(predicted, self.y[rows], target)
 
     def has_transferred(self, row: int) -> bool:
         return any(find.transferred for find in self.found[row])
@@ -135,6 +156,7 @@ class Ledger:
         distance = np.where(self.success, self.threat.norm(self.best - self.x), np.float32(np.inf))
         points = [np.array([find.x for find in row], np.float32) for row in self.found]
         flags = [np.array([find.transferred for find in row], bool) for row in self.found]
+        used = int(self.queries.sum()) + self.holdout_queries
         return QueryResult(
             x_adv=self.best,
             success=self.success,
@@ -149,45 +171,101 @@ class Ledger:
             diagnostics=self.diagnostics,
             complete=complete,
             labelled=self.labelled,
+            lost_queries=0 if self.log is None else self.log.count - used,
         )
 
-    def _ask_once(self, rows: np.ndarray, x: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    def _check_threat(self) -> None:
+        check_finite_eps(self.threat, "a query attack")
+
+    def _checked_holdout(self, holdout: Any) -> np.ndarray:
+        if holdout is None:
+            return self.x[:0]
+        # Hold-out inputs belong to no target, so may lie anywhere that some target may.
+        lower, upper = self.threat.aligned(self.x.shape).bounds
+        box = lower.min(axis=0) if lower.ndim else lower, upper.max(axis=0) if upper.ndim else upper
+        holdout = check_inputs(holdout, Linf(0, box), "holdout")
+        if holdout.shape[1:] != self.x.shape[1:]:
+            raise InputError(
+                f"holdout has examples of {holdout.shape[1:]}, x of {self.x.shape[1:]}"
+            )
+        return holdout
+
+    def _opened_log(self, method: str) -> contextlib.AbstractContextManager[Any]:
+        terms = self.terms
+        if terms.log is None:
+            return contextlib.nullcontext()
+        weights = ready(self.model, self.x).params if isinstance(self.model, Model) else None
+        arrays = {"x": self.x, "y": self.y if self.labelled else None, "target": self.target}
+        arrays |= {"holdout": self.holdout, "threat": self.threat, "model": weights}  # type: ignore[dict-item]
+        identity: dict[str, Any] = {name: fingerprint(value) for name, value in arrays.items()}
+        settings = json.dumps(self.threat.fields()[1], default=lambda value: type(value).__name__)
+        identity["threat"] += type(self.threat).__name__ + settings
+        identity |= {"method": method, "seed": int(terms.seed)}
+        return log.opened(
+            terms.log, self.x.shape[1:], identity, int(terms.max_queries), terms.resume
+        )
+
+    def _exchange(
+        self, keys: list[log.Key], x: np.ndarray, charge: Callable[[], None]
+    ) -> tuple[np.ndarray, Answers]:
+        return exchange(self.teacher, self.reader, self.log, keys, x, charge)
+
+    def _ask_once(self, rows: np.ndarray, x: np.ndarray, expect: Expectation | None) -> Reply:
         """Charge before the call, and keep each usable answer even if another is not."""
-        is_clean = self.queries[rows] == 0
-        np.add.at(self.queries, rows, 1)
+        numbers = self.queries[rows] + repeats(rows)
+        keys = list(zip(rows.tolist(), numbers.tolist(), strict=True))
+        x, answers = self._exchange(keys, x, partial(np.add.at, self.queries, rows, 1))
         self.bar.update(len(rows))
-        logits, predicted = self.teacher(x)
+        usable, clean = answers.usable, answers.usable & (numbers == 0)
         if not self.labelled:
-            self.y[rows[is_clean]] = predicted[is_clean]
-        target = None if self.target is None else self.target[rows]
-        fooled, gains = meets_goal(predicted, self.y[rows], target), self._gains(rows, logits)
-        for i in np.flatnonzero(~np.isnan(logits).any(axis=1)):
-            row = rows[i]
-            if not self.success[row] and (fooled[i] or gains[i] > self.best_gain[row]):
-                self.best[row], self.best_gain[row], self.success[row] = x[i], gains[i], fooled[i]
-            if fooled[i]:
-                self.found[row].append(_Find(x[i].copy(), predicted[i] == expected[i]))
-            self.attacked[row] |= is_clean[i] and not self.success[row]
-        return _refuse_nan(logits)
+            self.y[rows[clean]] = answers.predicted[clean]
+        reply = Reply(x, *answers)
+        self.attacked[rows[clean]] = ~self.fooled(rows[clean], answers.predicted[clean])
+        self._keep(rows[usable], Reply(*(part[usable] for part in reply)), expect)
+        _all_usable(answers)
+        return reply
+
+    def _keep(self, rows: np.ndarray, reply: Reply, expect: Expectation | None) -> None:
+        fooled, scores = self.fooled(rows, reply.predicted), self._scores(rows, reply.logits)
+        for row, x, wins, score in zip(rows, reply.x, fooled, scores, strict=True):
+            if not self.success[row] and (wins or score > self.best_gain[row]):
+                self.best[row], self.best_gain[row], self.success[row] = x, score, wins
+        finds = [Find(x.copy()) for x in reply.x[fooled]]
+        for row, find in zip(rows[fooled], finds, strict=True):
+            self.found[row].append(find)
+        if finds and expect is not None:
+            agreed = expect(rows[fooled], reply.x[fooled]) == reply.predicted[fooled]
+            for find, transferred in zip(finds, agreed, strict=True):
+                find.transferred = transferred
 
     def _parts(self, count: int) -> list[slice]:
         size = self.terms.batch_size
         return [slice(i, i + size) for i in range(0, count, size)]
 
-    def _gains(self, rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def _joined(self, replies: list[Reply]) -> Reply:
+        classes = self.reader.classes
+        none = Reply(self.x[:0], np.zeros((0, classes), np.float32), np.zeros(0, np.int32))
+        replies = [reply._replace(logits=with_classes(reply.logits, classes)) for reply in replies]
+        return Reply(*map(np.concatenate, zip(none, *replies, strict=True)))
+
+    def _scores(self, rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The margin over the label, or the log-odds of the target."""
-        logits = np.maximum(logits, _LOWEST_LOGIT)
-        is_goal = self.goal[rows, None] == np.arange(logits.shape[1])
-        others = np.where(is_goal, -np.inf, logits)
-        if self.target is None:
-            return others.max(axis=1) - logits[is_goal]
-        return logits[is_goal] - special.logsumexp(others, axis=1)
+        logits, goal = np.maximum(logits, _LOWEST_LOGIT), self.goal[rows]
+        if self.target is not None:
+            return gains(logits, goal, targeted=True)
+        is_goal = goal[:, None] == np.arange(logits.shape[1])
+        return np.where(is_goal, -np.inf, logits).max(axis=1) - logits[is_goal]
 
 
-def _refuse_nan(logits: np.ndarray) -> np.ndarray:
-    if bad := np.isnan(logits).any(axis=1).sum():
+def repeats(rows: np.ndarray) -> np.ndarray:
+    """For each entry of sorted `rows`, how many equal ones come before it."""
+    return np.arange(len(rows)) - np.searchsorted(rows, rows)
+
+
+def _all_usable(answers: Answers) -> Answers:
+    if bad := np.count_nonzero(~answers.usable):
         raise TeacherError(
-            f"the teacher returned NaN, infinity or a negative probability for {bad} of "
-            f"{len(logits)} rows"
+            "the teacher returned NaN, infinity, a negative probability or no class for "
+            f"{bad} of {len(answers.logits)} rows"
         )
-    return logits
+    return answers

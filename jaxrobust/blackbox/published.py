@@ -1,15 +1,18 @@
 """Model Mimic as published (Lukyanov et al., arXiv:2410.15889): one target at a time."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import jax
 import numpy as np
+from flax import nnx
+from jax import Array
 
-from jaxrobust.attacks import PGD
-from jaxrobust.blackbox.groups import attack_student, propose
+from jaxrobust.attacks import PGD, Problem
+from jaxrobust.blackbox.architectures import DenseStudent
+from jaxrobust.blackbox.groups import Group
 from jaxrobust.blackbox.ledger import Ledger
-from jaxrobust.blackbox.student import Student
+from jaxrobust.blackbox.student import Start, Student, expected
 from jaxrobust.errors import InputError, check_count, check_counts
 from jaxrobust.training import Distillation, Objective
 
@@ -43,22 +46,30 @@ class Published:
         if not self.attack.random_start and self.candidates > 1:
             raise InputError("the attack needs a random start, or all candidates are the same")
 
-    def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
+    def run(self, ledger: Ledger, start: Start) -> None:
         """Called by `model_mimic`."""
         budget = min(ledger.budget, (self.rounds or ledger.budget) * self.candidates)
         finite = not isinstance(self.objective, Distillation)
         for row in np.flatnonzero(ledger.attacked).tolist():
-            student = Student(net, holdout, (ledger.x[[row]], clean[[row]]), budget, seed)
+            data, net = start.data([row]), start.net
+            net = DenseStudent(*data, nnx.Rngs(ledger.terms.seed)) if net is None else net
+            student, group = (
+                Student(net, *data, budget),
+                Group(ledger, np.array([row]), self.candidates),
+            )
             for spent in range(0, budget, self.candidates):
                 student.restart()
                 key = jax.random.fold_in(ledger.key, len(ledger.x) + spent)
                 student.fit(self.objective, self.train_steps, key, finite=finite)
                 rows = np.full(min(self.candidates, budget - spent), row)
-                size = self.candidates
-                x = propose(attack_student, ledger, rows, size, student.model, self.attack)
-                logits = ledger.ask(rows, x, student.expected(ledger, rows, x))
-                ledger.diagnostics.append(student.diagnose(ledger, clean, rows, x, logits))
+                x = group.propose(_attack, rows, student.model, self.attack)
+                x, logits, _ = ledger.ask(rows, x, partial(expected, student.model, ledger))
+                ledger.diagnostics.append(student.diagnose(ledger, start.clean, rows, x, logits))
                 ledger.students.append(student.state.net)
                 student.add(x, logits)
                 if self.stop_early and ledger.has_transferred(row):
                     break
+
+
+def _attack(problem: Problem, best: Array, attack: PGD) -> Array:
+    return attack.search(problem)[0]

@@ -49,6 +49,8 @@ class QueryResult(AttackResult):
     """One for each round."""
     complete: bool
     """False if the run was cut short; its failures then say little."""
+    lost_queries: int = 0
+    """Rows that an earlier run sent, and whose answers never reached its log."""
 
     @property
     def robust_accuracy(self) -> float:
@@ -57,8 +59,8 @@ class QueryResult(AttackResult):
 
     @property
     def total_queries(self) -> int:
-        """Every row that was sent."""
-        return int(self.queries.sum()) + self.holdout_queries
+        """Every row that was sent, by this run and by those that it resumed."""
+        return int(self.queries.sum()) + self.holdout_queries + self.lost_queries
 
     @property
     def fooled_rate(self) -> float:
@@ -85,6 +87,31 @@ class QueryResult(AttackResult):
             f"The teacher was fooled on {share(self.success[self.attacked])} attacked targets.",
             f"Queries: {self.total_queries:,} in all; median to fool, {self.median_queries:g}.",
             "A stronger attack may fool it on more." if self.complete else "The run was cut short.",
+        ]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class DecisionResult(QueryResult):
+    """`x_adv` is the nearest input on which the teacher was seen to be fooled, if within eps."""
+
+    improvements: list[Float[np.ndarray, "_found 2"]]
+    """For each target, the count of queries and the distance at each nearer find, eps aside."""
+
+    def distance_after(self, queries: int) -> Float[np.ndarray, " batch"]:
+        """How near each target had come after that many queries, eps aside; infinity if nowhere."""
+        so_far = (finds[finds[:, 0] <= queries, 1] for finds in self.improvements)
+        return np.array([row[-1] if len(row) else np.inf for row in so_far], np.float32)
+
+    @property
+    def median_distance(self) -> float:
+        """Over the attacked targets, with a failure counted as infinity."""
+        return _summarise(np.median, self.distance[self.attacked])
+
+    def _lines(self) -> list[str]:
+        return [
+            f"The teacher was fooled on {share(self.success[self.attacked])} attacked targets.",
+            f"Median distance: {self.median_distance:.4g}. Queries: {self.total_queries:,} in all.",
+            "Nearer examples may exist." if self.complete else "The run was cut short.",
         ]
 
 

@@ -1,103 +1,85 @@
-"""Model Mimic for few queries: one student for all targets, which also guides a local search."""
+"""Model Mimic for few queries: one student for all targets, which guides a search at each."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxrobust import losses
-from jaxrobust.attacks import PGD, Problem, Square
-from jaxrobust.attacks.base import value_and_gradient
-from jaxrobust.blackbox.groups import GROUP_SIZE, attack_student, groups, propose
+from jaxrobust.attacks import PGD
+from jaxrobust.blackbox.belief import WINDOW
+from jaxrobust.blackbox.groups import GROUP_SIZE, groups
 from jaxrobust.blackbox.ledger import Ledger
-from jaxrobust.blackbox.student import Student
-from jaxrobust.core.rows import flat_rows, fold_keys
+from jaxrobust.blackbox.prior import Prior
+from jaxrobust.blackbox.search import Search
+from jaxrobust.blackbox.slopes import SharedStudent
+from jaxrobust.blackbox.student import Start, expected
+from jaxrobust.blackbox.transfer import Transfer
+from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import check_count
-from jaxrobust.runtime.batching import choose_batch_size
-from jaxrobust.threats import L2
 from jaxrobust.training import LogitMatching, Objective
 
-# A round has at least this many queries, or one for this many spent, so that training stays cheap.
-_SHORTEST_ROUND, _SPENT_PER_QUERY = 4, 8
-# One query in this many is noisy, with noise this many times as long as the student's gradient.
-_EXPLORE_EVERY, _NOISE = 8, 2.0
-# The student picks among this many local changes. One under this share of eps is no change at all.
-_CHANGES_SCREENED, _LEAST_CHANGE = 8, 1e-3
-# The windows of those changes shrink as in a search of this many queries.
-_SQUARE = Square(2000)
+# A round has this many queries, and one more for this many spent, so that training stays cheap.
+_SHORTEST_ROUND, _SPENT_PER_QUERY = 3, 5
+# An untrained student gets this many rounds' worth of steps.
+_FIRST_TRAINING = 3
+# A group's recent queries take at most this much memory.
+_GROUP_BYTES = 2**29
+_DIAGNOSED = 512
 
 
 @dataclass(frozen=True)
 class Shared:
-    """The default. Every answer, for any target, trains one warm-started student.
+    """The default. Every answer, for any target, trains one student in values and in slopes.
 
-    A round trains the student, then asks about its adversarial example, a noisy form of that, and
-    local changes to the best point so far. A target stops once fooled; rounds lengthen over time.
+    A round trains the student and attacks it. Each further query follows the slope that the
+    student, any surrogates and the target's own answers agree on, each trusted as far as it has
+    foretold answers. Where plain search makes more progress, it gets more of the queries. A target
+    stops once fooled.
 
     Args:
         train_steps: The student's training steps per round.
         attack: The white-box attack on the student.
-        objective: What the student minimises, given the teacher's logits.
+        objective: What the student minimises, given the teacher's logits. The error in its slopes
+            is added to this.
     """
 
-    train_steps: int = 200
+    train_steps: int = 60
     attack: PGD = field(default=PGD(10))
     objective: Objective = field(default=LogitMatching())
 
     def __post_init__(self) -> None:
         check_count("train_steps", self.train_steps)
 
-    def run(self, ledger: Ledger, net: Any, holdout: Any, clean: np.ndarray, seed: int) -> None:
+    def run(self, ledger: Ledger, start: Start) -> None:
         """Called by `model_mimic`."""
-        student = Student(net, holdout, (ledger.x, clean), len(ledger.x) * ledger.budget, seed)
-        size = choose_batch_size(GROUP_SIZE, len(ledger.x))
-        for group in groups(ledger):
-            while len(ledger.open_rows(group)):
-                key = jax.random.fold_in(ledger.key, len(ledger.x) + len(ledger.diagnostics))
-                student.fit(self.objective, self.train_steps, key, finite=True)
+        student = SharedStudent(ledger, start, self.objective, ledger.budget)
+        prior = Prior(ledger.x, student.random)
+        student.learn((_FIRST_TRAINING - 1) * self.train_steps)
+        each = min(WINDOW, ledger.budget) * ledger.x[0].nbytes
+        for group in groups(ledger, int(np.clip(_GROUP_BYTES // each, 1, GROUP_SIZE))):
+            search = Search(group, start.clean, (student.model, *start.surrogates), prior)
+            while len(rows := ledger.open_rows(group.rows)):
+                student.learn(self.train_steps)
                 ledger.students[:] = [student.state.net]
-                rows, x, logits = self._round(ledger, student, group, size)
-                ledger.diagnostics.append(student.diagnose(ledger, clean, rows, x, logits))
-                student.add(x, logits)
+                search.refresh(rows, (student.model, *start.surrogates))
+                rows, x, logits = self._round(search, student, start)
+                sample = evenly_spaced(student.size, _DIAGNOSED)
+                ledger.diagnostics.append(
+                    student.diagnose(ledger, start.clean, rows, x, logits, sample)
+                )
+                student.add_answers(rows, x, logits)
 
-    def _round(self, ledger: Ledger, student: Student, group: np.ndarray, size: int) -> list[Any]:
-        asked = []
-        for turn in range(max(_SHORTEST_ROUND, ledger.queries[group].max() // _SPENT_PER_QUERY)):
-            rows = ledger.open_rows(group)
-            if not len(rows):
+    def _round(self, search: Search, student: SharedStudent, start: Start) -> list[np.ndarray]:
+        ledger, group, asked = search.ledger, search.group, []
+        spent = ledger.queries[group.rows].max()
+        for turn in range(min(_SHORTEST_ROUND + spent // _SPENT_PER_QUERY, WINDOW)):
+            if not len(rows := ledger.open_rows(group.rows)):
                 break
-            if turn == 0:
-                move: tuple[Any, ...] = attack_student, self.attack
-            elif turn % _EXPLORE_EVERY == 1:
-                move = _explore, self.attack
+            if spent + turn == 1 and start.surrogates:
+                x = Transfer().candidates(group, rows, start.surrogates)
             else:
-                move = _search_locally, ledger.queries[rows[0]]
-            x = propose(move[0], ledger, rows, size, student.model, move[1])
-            asked.append((rows, x, ledger.ask(rows, x, student.expected(ledger, rows, x))))
+                x = search.step(rows) if turn else search.attack_guides(rows, self.attack)
+            reply = ledger.ask(rows, x, partial(expected, student.model, ledger))
+            search.record(rows, reply)
+            asked.append((rows, reply.x, student.cut(reply.logits)))
         return [np.concatenate(part) for part in zip(*asked, strict=True)]
-
-
-def _explore(problem: Problem, best: Array, attack: PGD) -> Array:
-    """A noisy form of the student's example: near-copies would teach the student nothing."""
-    x, threat, objective = problem.x, problem.threat, problem.objective(attack.loss)
-    gradient = value_and_gradient(objective, attack.perturb(objective, x, threat, problem.keys))[2]
-    draws = jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(fold_keys(problem.keys, 1))
-    return threat.extreme(L2().unit(gradient) + _NOISE * L2().unit(draws), x)
-
-
-def _search_locally(problem: Problem, best: Array, spent: Array) -> Array:
-    """Of several of Square's changes to the best point so far, the one the student favours."""
-    threat = problem.threat
-    _, _, gradient = value_and_gradient(problem.objective(losses.log_odds), best)
-
-    def change(index: Array) -> tuple[Array, Array]:
-        moved = _SQUARE.propose(threat, problem.x, best, fold_keys(problem.keys, index), spent)
-        gain = flat_rows((moved - best) * gradient).sum(axis=1)
-        is_new = threat.norm(moved - best) > _LEAST_CHANGE * threat.eps
-        return moved, jnp.where(is_new, gain, -jnp.inf)
-
-    moved, gains = jax.lax.map(change, jnp.arange(_CHANGES_SCREENED))
-    return moved[gains.argmax(axis=0), jnp.arange(len(best))]

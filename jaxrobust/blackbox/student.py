@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,47 +12,38 @@ from flax import nnx
 from jax import Array, lax
 from scipy import special
 
-from jaxrobust.blackbox.ledger import Ledger
+from jaxrobust.blackbox.answers import with_classes
+from jaxrobust.blackbox.architectures import finite_by_row
+from jaxrobust.blackbox.ledger import Ledger, Reply
 from jaxrobust.blackbox.results import Diagnostics
 from jaxrobust.core.rows import padded, round_up
 from jaxrobust.errors import InputError
-from jaxrobust.models import NO_CLASS, as_model, jitted_logits
-from jaxrobust.nets import FC
+from jaxrobust.models import NO_CLASS, Model, as_model
 from jaxrobust.runtime import check_model
 from jaxrobust.training import Objective, Recipe, TrainState, train_step
 
-Answered = tuple[np.ndarray, np.ndarray]  # inputs, and the teacher's logits
+LEARNING_RATE = 1e-3
 
-_BATCH, _PREDICTED_AT_ONCE, _HIDDEN = 64, 256, (256, 128)
+_BATCH = _PREDICTED_AT_ONCE = 64
 # Past this much data, new answers replace the oldest.
 _MOST_BYTES = 2**29
-# Inputs are divided by this many standard deviations, which puts most of them between -1 and 1.
-_DEVIATIONS = 3
-# A probability of zero has no logit, so it is put this far below the least that its row shows.
-_BELOW_THE_LEAST = 3
-_OPTIMIZER = optax.inject_hyperparams(optax.adam)(0.0)
-_LEARNING_RATE = 1e-3
+_OPTIMIZER = optax.inject_hyperparams(optax.adamw)(0.0, weight_decay=0.0)
 
 
-class DefaultStudent(nnx.Module):
-    """A dense network on standardised inputs, so that it suits data of any shape and scale."""
+class Start(NamedTuple):
+    """What a method has before its first candidate."""
 
-    def __init__(self, x: np.ndarray, logits: np.ndarray, rngs: nnx.Rngs) -> None:
-        # The features of a table have their own units; pixels share one.
-        spread = x.std(axis=0) if x.ndim == 2 else x.std()
-        self.mean = nnx.Variable(jnp.asarray(x.mean(axis=0)))
-        self.spread = nnx.Variable(jnp.float32(np.where(spread > 0, _DEVIATIONS * spread, 1)))
-        self.scale = nnx.Variable(jnp.float32(finite_logits(logits).std(axis=1).mean() or 1))
-        self.body = FC(x.shape[1:], logits.shape[1], hidden=_HIDDEN, rngs=rngs)
+    net: nnx.Module | None
+    """The user's student."""
+    surrogates: tuple[Model, ...]
+    clean: Reply
+    holdout: Reply
 
-    def __call__(self, x: Array) -> Array:
-        return self.body((x - self.mean[...]) / self.spread[...]) * self.scale[...]
-
-
-def finite_logits(logits: np.ndarray) -> np.ndarray:
-    shown = np.isfinite(logits)
-    least = np.where(shown, logits, 0).min(axis=1, keepdims=True)
-    return np.where(shown, logits, least - _BELOW_THE_LEAST)
+    def data(self, targets: Any = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """The hold-out inputs and those targets, with their logits."""
+        clean = with_classes(self.clean.logits[targets], self.holdout.logits.shape[1])
+        x = np.concatenate([self.holdout.x, self.clean.x[targets]])
+        return x, np.concatenate([self.holdout.logits, clean])
 
 
 def check_student(net: Any, x: np.ndarray) -> int | None:
@@ -67,15 +58,12 @@ def check_student(net: Any, x: np.ndarray) -> int | None:
 class Student:
     """The first data is always kept. Past `extra` more rows, the oldest of those are replaced."""
 
-    def __init__(
-        self, net: Any, holdout: Answered, targets: Answered, extra: int, seed: int
-    ) -> None:
-        x, logits = first = [np.concatenate(pair) for pair in zip(holdout, targets, strict=True)]
-        net = DefaultStudent(x, logits, nnx.Rngs(seed)) if net is None else net
+    def __init__(self, net: nnx.Module, x: np.ndarray, logits: np.ndarray, extra: int) -> None:
         self.start = TrainState.create(net, _OPTIMIZER)
         self.kept = self.added = len(x)
-        extra = max(min(extra, _MOST_BYTES // x[0].nbytes), 1)
-        self.x, self.logits = (np.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)) for a in first)
+        room = len(x) + max(min(extra, _MOST_BYTES // (x[0].nbytes + logits[0].nbytes)), 1)
+        self.x, self.logits = (np.zeros((room, *a.shape[1:]), np.float32) for a in (x, logits))
+        self.x[: len(x)], self.logits[: len(x)] = x, logits
         self.restart()
 
     @property
@@ -85,41 +73,50 @@ class Student:
     def restart(self) -> None:
         self.state, self.model = self.start, as_model(self.start.net)
 
-    def add(self, x: np.ndarray, logits: np.ndarray) -> None:
+    def cut(self, logits: np.ndarray) -> np.ndarray:
+        """To the student's classes, since a teacher may name new ones at any time."""
+        return with_classes(logits, self.logits.shape[1])
+
+    def add(self, x: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Returns where the rows were put."""
         slots = self.kept + (self.added - self.kept + np.arange(len(x))) % (len(self.x) - self.kept)
-        self.x[slots], self.logits[slots] = x, logits
+        self.x[slots], self.logits[slots] = x, self.cut(logits)
         self.added += len(x)
+        return slots
 
     def fit(self, objective: Objective, steps: int, key: Array, *, finite: bool) -> None:
         """Train on all the data, with a learning rate that falls to zero."""
-        logits = finite_logits(self.logits) if finite else self.logits
-        self.state = _fit(self.state, Recipe(objective), self.x, logits, self.size, steps, key)
+        logits = finite_by_row(self.logits) if finite else self.logits
+        self.adopt(_fit(self.state, Recipe(objective), self.x, logits, self.size, steps, key))
+
+    def adopt(self, state: TrainState) -> None:
         # Unlike reading a result, this wait gives way to Ctrl-C.
-        self.model = jax.block_until_ready(as_model(self.state.net))
-
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        return _in_fixed_batches(partial(jitted_logits, self.model), x)
-
-    def expected(self, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """Its class for each candidate, or `NO_CLASS` where it is wrong on the clean input."""
-        clean, attacked = np.split(self.predict(np.concatenate([ledger.x[rows], candidates])), 2)
-        return np.where(clean.argmax(axis=1) == ledger.y[rows], attacked.argmax(axis=1), NO_CLASS)
+        self.state, self.model = state, jax.block_until_ready(as_model(state.net))
 
     def diagnose(
-        self, ledger: Ledger, clean: np.ndarray, rows: np.ndarray, x: np.ndarray, logits: np.ndarray
+        self,
+        ledger: Ledger,
+        clean: Reply,
+        rows: np.ndarray,
+        x: np.ndarray,
+        logits: np.ndarray,
+        sample: Any = None,
     ) -> Diagnostics:
-        """Call before adding the candidates `x`; `clean` is the teacher's logits on all targets."""
+        """Call before adding the candidates `x`. `sample` picks among the student's data."""
 
         def compare(x: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return special.softmax(self.predict(x), axis=1), special.softmax(logits, axis=1)
+            both = logits_of(self.model, x), self.cut(logits)
+            return special.softmax(both[0], axis=1), special.softmax(both[1], axis=1)
 
-        on_data = compare(self.x[: self.size], self.logits[: self.size])
-        on_new = compare(x, logits)
-        change = np.subtract(*on_new) - np.subtract(*compare(ledger.x[rows], clean[rows]))
+        sample = slice(self.size) if sample is None else sample
+        on_data, on_new = compare(self.x[sample], self.logits[sample]), compare(x, logits)
+        targets, places = np.unique(rows, return_inverse=True)
+        on_clean = np.subtract(*compare(clean.x[targets], clean.logits[targets]))[places]
+        change = np.subtract(*on_new) - on_clean
         moved = _in_fixed_batches(partial(_norm, ledger.threat.with_eps(1)), x - ledger.x[rows])
         slopes = np.abs(change[moved > 0]).max(axis=1) / moved[moved > 0]
         return Diagnostics(
-            targets=tuple(np.unique(rows).tolist()),
+            targets=tuple(targets.tolist()),
             agreement=float(np.mean(on_data[0].argmax(axis=1) == on_data[1].argmax(axis=1))),
             deviation=float(np.abs(np.subtract(*on_data)).max()),
             gap=float(np.diff(np.sort(on_new[0])[:, -2:]).min()),
@@ -127,6 +124,25 @@ class Student:
         )
 
 
+def logits_of(model: Model, x: np.ndarray) -> np.ndarray:
+    return _in_fixed_batches(partial(_call, model), x)
+
+
+def expected(model: Model, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """The model's class for each candidate, or `NO_CLASS` where it is wrong on the clean input."""
+    classes = logits_of(model, np.concatenate([ledger.x[rows], candidates])).argmax(axis=1)
+    clean, attacked = np.split(classes, 2)
+    return np.where(clean == ledger.y[rows], attacked, NO_CLASS)
+
+
+def at_rate(state: TrainState, rate: Any, decay: Any = 0.0) -> TrainState:
+    """Under jit, where `state` is the caller's own copy."""
+    settings = {"learning_rate": jnp.float32(rate), "weight_decay": jnp.float32(decay)}
+    state.optimizer_state.hyperparams.update(settings)
+    return state
+
+
+_call = jax.jit(lambda model, x: model(x))
 _norm = jax.jit(lambda threat, delta: threat.norm(delta))
 
 
@@ -143,8 +159,7 @@ def _fit(
 ) -> TrainState:
     def step(index: Array, state: TrainState) -> TrainState:
         rows = jax.random.randint(jax.random.fold_in(key, index), (_BATCH,), 0, size)
-        rate = _LEARNING_RATE * jnp.float32(1 - index / steps)
-        state.optimizer_state.hyperparams["learning_rate"] = rate
+        state = at_rate(state, LEARNING_RATE * jnp.float32(1 - index / steps))
         return train_step(state, recipe, x[rows], logits[rows], key)[0]
 
     return lax.fori_loop(0, steps, step, state)
