@@ -51,7 +51,7 @@ PEERS = {"Foolbox": _foolbox, "ART": _art}
 
 
 def distances(peer, teacher, x, y, order, queries, probes, from_nearest):
-    """With `from_nearest` it starts at the nearest image of another class, and otherwise at noise."""
+    """It starts at the nearest image of another class, or else at noise."""
     np.random.seed(0)  # noqa: NPY002, which is what both peers draw from
     found = []
     for image, label in zip(x, y, strict=True):

@@ -22,7 +22,7 @@ _MOST_ROUNDED_SUM = 1.35
 
 class Answers(NamedTuple):
     logits: np.ndarray
-    """The largest in each row is 0, and -inf is for too small to tell. NaN marks an unusable row."""
+    """Each row's largest is 0, and -inf is too small to tell. NaN marks an unusable row."""
     predicted: np.ndarray
 
     @property
@@ -94,7 +94,7 @@ class Reader:
         for index, row in enumerate(rows):
             values[index, list(row)], shown[index, list(row)] = list(row.values()), True
         if self.outputs == "auto":
-            self.outputs = "probabilities" if _could_be_probabilities(values) else "logits"
+            self.outputs = _kind_of_scores(values, is_cut=True)
         values[~shown] = 0 if self.outputs == "probabilities" else -np.inf
         # Of scores that rounding has made equal, the teacher lists its own choice first.
         predicted = [max(row, key=row.__getitem__, default=0) for row in rows]
@@ -150,19 +150,19 @@ def _with_missing_mass(probabilities: np.ndarray) -> np.ndarray:
     return np.where(fill, each, probabilities)
 
 
-def _could_be_probabilities(values: np.ndarray) -> bool:
-    """If every row has a zero, the rest may have been cut or rounded, and need not sum to 1."""
+def _kind_of_scores(values: np.ndarray, *, is_cut: bool = False) -> Outputs:
+    """Probabilities need not sum to 1 if they were cut or rounded, which leaves mostly zeros."""
     known = values[np.isfinite(values).all(axis=1)]
-    if not len(known) or not ((known >= 0) & (known <= 1)).all():
-        return False
-    sums = known.sum(axis=1)
-    is_partial = (known == 0).any(axis=1) & (sums <= _MOST_ROUNDED_SUM)
-    return bool((is_partial | np.isclose(sums, 1, atol=0.05)).all())
+    sums, zeros = known.sum(axis=1), (known == 0).sum(axis=1)
+    is_sparse = (zeros >= max(values.shape[1] / 2, 2)) & (sums > 0)
+    fits = np.isclose(sums, 1, atol=0.05) | ((is_cut | is_sparse) & (sums <= _MOST_ROUNDED_SUM))
+    in_unit_range = ((known >= 0) & (known <= 1)).all()
+    return "probabilities" if len(known) and in_unit_range and fits.all() else "logits"
 
 
 def _recognise(values: np.ndarray) -> Outputs:
     if values.shape[1] > 1:
-        return "probabilities" if _could_be_probabilities(values) else "logits"
+        return _kind_of_scores(values)
     if values.dtype.kind in "biu":
         return "labels"
     known = values[np.isfinite(values)]

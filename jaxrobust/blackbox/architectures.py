@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,7 @@ class SmoothStudent(_Standardised):
         super().__init__(x, finite_overall(logits), deviations=1)
         self.mean = nnx.Variable(jnp.float32(x.mean(axis=0) if x.ndim == 2 else x.mean()))
         dense = partial(nnx.Linear, kernel_init=_SMALL, rngs=rngs)
+        self.trunk: nnx.List[Any]
         if x.ndim == 2:
             self.trunk, width = nnx.List([dense(x.shape[1], 128)]), 128
         else:

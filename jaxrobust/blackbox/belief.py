@@ -11,10 +11,10 @@ from scipy import linalg
 from jaxrobust.blackbox.prior import Prior
 
 WINDOW = 128
-"""The most answers that are held. When it is full, the slope that they show becomes one more guide."""
+"""The most answers that are held. Then the slope that they show becomes one more guide."""
 
 # The share of a change's variance that is put down to noise, and the least for any change.
-_NOISE, _JITTER = 0.02, 1e-4
+_NOISE, _JITTER = 0.02, 3e-4
 # Answers teach the prior in at most this many mixtures of classes, against this many random ones.
 _MIXTURES = 6
 
@@ -69,11 +69,11 @@ class Belief:
             self.surprises += np.outer(surprise, surprise) / variance
 
     def unexplained(self, trust: np.ndarray) -> np.ndarray:
-        """The steps, mixed so that the covariance times this is the slope that the guides miss."""
+        """The covariance times this is the slope that the guides miss."""
         return self._mixed(self.weights[:, 0] - self.weights[:, 1:] @ trust)
 
     def evidence(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray] | None:
-        """For `Prior.learn`, before the covariance: from all the classes' logits, and from noise."""
+        """For `Prior.learn`, before the covariance: from the logits, and from noise."""
         logits = self.logits - self.logits.mean(axis=1, keepdims=True)
         weights, changes = self._weights_for(logits), logits[: self.count] - logits[self.best]
         variances, mixtures = np.linalg.eigh(changes.T @ weights / max(self.count - 1, 1))

@@ -19,6 +19,7 @@ from jaxrobust.blackbox.slopes import SharedStudent
 from jaxrobust.blackbox.student import Start
 from jaxrobust.blackbox.teacher import TeacherFunction
 from jaxrobust.blackbox.walk import OVERSHOOT, Walk
+from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.core.shapes import HoldoutLike, InputsLike, LabelsLike, TargetLike
 from jaxrobust.models import Model
 from jaxrobust.runtime import PathLike
@@ -31,6 +32,8 @@ _OPENING, _MOST_OPENING, _CLOSING, _MOST_CLOSING = 0.25, 60, 0.08, 9
 _TRAIN_STEPS, _LESSONS_AT = 120, (0, 100)
 # Blind directions take these lengths in turn, as multiples of the data's spread.
 _BLIND_LENGTHS = 2.0 ** np.arange(-1, 8)
+# Each target is compared with at most this many other inputs, so that time stays linear.
+_MOST_COMPARED = 500
 # A find this much farther out does not rest on the teacher's rounding.
 _CLEARANCE = 1.0005
 
@@ -143,24 +146,28 @@ class _Attack:
         for asked, reply in run_searches(ledger, searches):
             if ledger.queries[asked].max() <= budget:
                 self._remember(asked, reply)
-        return {row: found.best for row, found in openings.items() if found.best is not None}
+        finds = {row: opening.best for row, opening in openings.items()}
+        return {row: find for row, find in finds.items() if find is not None and find.radius > 0}
 
     def _directions(self, row: int, slopes: np.ndarray, opening: Opening) -> Iterator[np.ndarray]:
-        """To the nearest input that will do, along the guides, to the next nearest, and then blind."""
+        """To the nearest input that will do, along the guides, to further inputs, then blind."""
         ledger, rows = self.ledger, np.array([row])
-        useful = np.flatnonzero(ledger.fooled(np.full(len(self.known), row), self.labels))
-        towards = ledger.directions_to(rows, self.known[useful])
-        nearest = towards[np.argsort(np.linalg.norm(towards, axis=1))[:_MOST_OPENING]]
-        del towards
-        yield from nearest[:1]
+        nearest = (ledger.directions_to(rows, self.known[[i]])[0] for i in self._useful(row))
+        yield from itertools.islice(nearest, 1)
         size = np.linalg.norm(self.spread if opening.best is None else opening.best.direction)
         yield from OVERSHOOT * np.float32(size) * slopes[::-1]
-        yield from nearest[1:]
+        yield from nearest
         for length in itertools.cycle(_BLIND_LENGTHS):
-            noise = self.spread * unit(self.prior.draw(1, varied=True))[0] * len(self.spread) ** 0.5
-            yield ledger.directions_to(
-                rows, ledger.x[rows] + (length * noise).reshape(ledger.x.shape[1:])
-            )[0]
+            noise = unit(self.prior.draw(1, varied=True)) * len(self.spread) ** 0.5
+            change = (length * self.spread * noise).reshape(ledger.x[rows].shape)
+            yield ledger.directions_to(rows, ledger.x[rows] + change.astype(np.float32))[0]
+
+    def _useful(self, row: int) -> np.ndarray:
+        """The known inputs whose labels would do for this target, nearest first."""
+        useful = np.flatnonzero(self.ledger.fooled(np.full(len(self.known), row), self.labels))
+        useful = useful[evenly_spaced(len(useful), _MOST_COMPARED)]
+        towards = self.ledger.directions_to(np.array([row]), self.known[useful])
+        return useful[np.argsort(np.linalg.norm(towards, axis=1))[:_MOST_OPENING]]
 
     def _close(self, walk: Walk) -> None:
         ledger, searches = self.ledger, dict[int, LineSearch]()

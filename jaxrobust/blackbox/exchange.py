@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxrobust.blackbox.answers import Answers, Reader
 from jaxrobust.blackbox.log import Key, QueryLog
-from jaxrobust.blackbox.teacher import TeacherFunction, call
+from jaxrobust.blackbox.teacher import call
 
 
 def exchange(
-    teacher: TeacherFunction,
+    teacher: Callable[[np.ndarray], Any],
     reader: Reader,
     log: QueryLog | None,
     keys: Sequence[Key],

@@ -65,6 +65,15 @@ def gains_and_slopes(
     return values, slopes.reshape(len(rows), len(models), -1)
 
 
+def boundary_slopes(
+    models: Sequence[Model], group: Group, x: np.ndarray, classes: np.ndarray
+) -> np.ndarray:
+    """Likewise of the lead of each row's second class over its first."""
+    arrays = padded((x, classes), group.size)
+    slopes = np.stack([_boundary_slopes(model, *arrays) for model in models], axis=1)
+    return slopes[: len(x)].reshape(len(x), len(models), -1)
+
+
 def _mean_logits(params: tuple[tuple[Model, ...], Any], x: Array) -> Array:
     models, weights = params
     logits = jnp.stack([model(x) for model in models], axis=1)
@@ -78,3 +87,12 @@ def _gains_and_slopes(model: Model, x: Array, goal: Array, sign: float) -> tuple
 
     values, _, slopes = value_and_gradient(score, x)
     return values, slopes
+
+
+@jax.jit
+def _boundary_slopes(model: Model, x: Array, classes: Array) -> Array:
+    def score(x: Array) -> tuple[Array, Any]:
+        pairs = jnp.take_along_axis(model(x), classes, axis=1, mode="fill", fill_value=0)
+        return pairs[:, 1] - pairs[:, 0], None
+
+    return value_and_gradient(score, x)[2]

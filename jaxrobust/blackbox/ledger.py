@@ -17,7 +17,7 @@ from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
 from jaxrobust.blackbox.teacher import TeacherFunction, as_function
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.rows import fingerprint
-from jaxrobust.errors import InputError, JaxRobustError, check_count, check_seed, keeping
+from jaxrobust.errors import InputError, check_count, check_seed, keeping
 from jaxrobust.models import Model, meets_goal, ready
 from jaxrobust.runtime import PathLike, progress_bar
 from jaxrobust.threats import Linf, Threat, check_finite_eps, check_inputs
@@ -107,21 +107,25 @@ class Ledger:
     def session(self, label: str, method: str, progress: bool | None) -> Iterator[None]:
         """Open the log, show progress, and attach the results so far to whatever stops the run."""
         total = len(self.x) * self.terms.max_queries
-        with self._opened_log(method) as self.log:
-            with progress_bar(total, label, progress, "query") as self.bar:
-                try:
-                    with keeping(lambda: (self.result(complete=False), None)):
-                        yield
-                except JaxRobustError as error:
-                    error.partial = self.result(complete=False)  # type: ignore[attr-defined]
-                    error.add_note("The results so far are in this error's .partial.")
-                    raise
+        with (
+            self._opened_log(method) as self.log,
+            progress_bar(total, label, progress, "query") as self.bar,
+        ):
+            try:
+                with keeping(lambda: (self.result(complete=False), None)):
+                    yield
+            except Exception as error:
+                error.partial = self.result(complete=False)  # type: ignore[attr-defined]
+                error.add_note("The results so far are in this error's .partial.")
+                raise
 
     def open_rows(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that are not fooled yet and have queries left."""
         return rows[~self.success[rows] & (self.queries[rows] < self.terms.max_queries)]
 
     def ask_holdout(self) -> Reply:
+        """Its logits have the classes that a student is to have."""
+
         def charge(count: int) -> None:
             self.holdout_queries += count
 
@@ -131,10 +135,14 @@ class Ledger:
             keys = [(log.HOLDOUT, part.start + index) for index in range(len(x))]
             x, answers = self._exchange(keys, x, partial(charge, len(x)))
             replies.append(Reply(x, *_all_usable(answers)))
-        return self._joined(replies)
+        reply = self._joined(replies)
+        classes = self.terms.num_classes or self.reader.classes
+        return reply._replace(logits=with_classes(reply.logits, classes))
 
     def ask_clean(self) -> Reply:
         reply = self.ask(np.arange(len(self.x)), self.x)
+        if (classes := self.terms.num_classes) and self.y.max(initial=0) >= classes:
+            raise TeacherError(f"the teacher named class {self.y.max()}, of only {classes}")
         # A search starts from its own first point, even if that is worse than the clean input.
         self.best_gain[:] = -np.inf
         return reply

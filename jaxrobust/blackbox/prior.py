@@ -68,16 +68,13 @@ class Prior:
 
         Both have a row for each target, which holds some flat slopes.
         """
-        pair = [self._shaped(slopes) / self.envelope for slopes in (found, by_chance)]
-        places = (
-            np.square(slopes).mean(axis=(0, 1)).mean(self.channels, keepdims=True)
-            for slopes in pair
-        )
-        change = self._ratio(*places, len(found), 0 if self.is_table else _PLACE_BLUR)
+        pair = self._shaped(np.stack([found, by_chance])) / self.envelope
+        energies = np.square(pair).mean(axis=(1, 2)).mean(self.channels, keepdims=True)
+        change = self._ratio(energies, len(found), 0 if self.is_table else _PLACE_BLUR)
         self.envelope = _scaled(self.envelope**2, change**rate) ** 0.5
         if not self.is_table:
-            powers = (np.square(self._to_waves(a)).mean(axis=(0, 1)) / self.spectrum for a in pair)
-            change = self._ratio(*powers, len(found), _FREQUENCY_BLUR)
+            powers = np.square(self._to_waves(pair)).mean(axis=(1, 2)) / self.spectrum
+            change = self._ratio(powers, len(found), _FREQUENCY_BLUR)
             self.spectrum = _scaled(self.spectrum, change**rate)
 
     def energy_round(self, vectors: np.ndarray, blur: float) -> np.ndarray:
@@ -92,11 +89,10 @@ class Prior:
         widths = [share * self.shape[axis] for axis in axes]
         return ndimage.gaussian_filter(values, widths, axes=axes)
 
-    def _ratio(
-        self, found: np.ndarray, by_chance: np.ndarray, targets: int, blur: float
-    ) -> np.ndarray:
+    def _ratio(self, pair: np.ndarray, targets: int, blur: float) -> np.ndarray:
+        found, by_chance = self._blurred(pair, blur)
         silence = by_chance.mean() * _SILENT_TARGETS / targets + np.finfo(np.float32).tiny
-        return (self._blurred(found, blur) + silence) / (self._blurred(by_chance, blur) + silence)
+        return (found + silence) / (by_chance + silence)
 
     def _along(self, curves: np.ndarray, axis: int) -> np.ndarray:
         return np.expand_dims(curves, [a for a in self.axes if a != axis]).astype(np.float32)

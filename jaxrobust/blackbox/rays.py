@@ -32,14 +32,15 @@ class NearestLedger(Ledger):
         self.unit_threat = self.threat.with_eps(self.weights)
         self.cap = np.broadcast_to(largest.ravel(), count)
         self.size = choose_batch_size(GROUP_SIZE, count)
-        self.nearest = np.full(count, np.inf, np.float32)
+        self.nearest, self.nearest_x = np.full(count, np.inf, np.float32), self.x.copy()
         self.improvements: list[list[tuple[int, float]]] = [[] for _ in range(count)]
 
     def flat_weights(self, rows: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self.weights, self.x.shape)[rows].reshape(len(rows), -1)
 
     def directions_to(self, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
-        changes, weights = (x - self.x[rows]).reshape(len(x), -1), self.flat_weights(rows)
+        weights = self.flat_weights(rows)
+        changes = (x - self.x[rows]).reshape(len(x), weights.shape[1])
         return np.divide(changes, weights, np.zeros_like(changes), where=weights > 0)
 
     def points(self, rows: np.ndarray, directions: np.ndarray, radii: np.ndarray) -> np.ndarray:
@@ -77,7 +78,7 @@ class NearestLedger(Ledger):
                     self._record(row, point, length, self.queries[row])
 
     def _record(self, row: int, x: np.ndarray, length: float, queries: int) -> None:
-        self.nearest[row] = length
+        self.nearest[row], self.nearest_x[row] = length, x
         self.improvements[row].append((queries, length))
         if length <= self.cap[row]:
             self.best[row], self.success[row], self.found[row] = x, True, [Find(x.copy())]

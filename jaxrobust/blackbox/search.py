@@ -19,10 +19,10 @@ from jaxrobust.core.rows import flat_rows, padded, per_row
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 
-# Against the best point so far, the weights of the slope and, after this many answers, of noise.
-_SLOPE, _NOISE, _AT_ANSWERS = 3.0, 1.5, 30
-# The noise falls as this power of the number of answers that told something.
-_COOLING = 0.6
+# The weights of the slope and of noise, against 1 for the best point so far.
+_SLOPE, _NOISE = 3.0, 1.5
+# After this many answers that told something, the noise falls as this power of their number.
+_WARM_ANSWERS, _COOLING = 30, 0.6
 # Plain search gets its share of a target's recent progress, within these limits, after a while.
 _PLAIN_SHARES, _PLAIN_AFTER, _MEMORY = (0.05, 0.8), 20, 0.9
 # Each round, the record of the guides fades by this factor, since the student has changed.
@@ -88,7 +88,7 @@ class Search:
         trust, slopes = self._beyond_guides(places)
         slopes += np.einsum("ng,ngd->nd", trust, self.slopes[places]) * self.eps[places]
         best = self._steps(places, self.best[places]) - self.middle[places]
-        noise = _NOISE * (np.maximum(self.informative[places], 1) / _AT_ANSWERS) ** -_COOLING
+        noise = _NOISE * np.maximum(self.informative[places] / _WARM_ANSWERS, 1) ** -_COOLING
         draws = self.prior.draw(len(rows), varied=True) * (self.eps[places] > 0)
         heading = unit(best) + _SLOPE * unit(slopes) + noise[:, None] * unit(draws)
         x = self._extreme(rows, heading)

@@ -59,7 +59,7 @@ class SharedStudent(Student):
         logits, (singles, clusters) = finite_overall(self.logits[: self.size]), self._draw(steps)
         variation = float(_variation(logits[clusters[:_CLUSTERS].reshape(-1, _CLUSTER_SIZE)]))
         weight = logits[: self.kept].var(axis=1).mean() / variation if variation else 0.0
-        recipe, state = Recipe(SlopeMatching(self.objective, np.float32(weight))), self.state
+        recipe, state = Recipe(SlopeMatching(self.objective, jnp.float32(weight))), self.state
         for step, rows in enumerate(np.hstack([singles, clusters.reshape(steps, -1)])):
             rate = self.rate * min(1.0, 2 * (1 - step / steps))
             state = _step(state, recipe, self.x[rows], logits[rows], self.key, rate, self.decay)

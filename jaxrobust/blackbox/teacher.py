@@ -13,11 +13,11 @@ from jaxrobust.errors import InputError
 from jaxrobust.models import Model, Output, is_pytorch
 from jaxrobust.runtime import predict
 
-TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any]
+TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any] | Model
 """From a float32 NumPy batch to logits, probabilities, the top few of either, or labels."""
 
 
-def as_function(teacher: Any, output: Output = None) -> TeacherFunction:
+def as_function(teacher: Any, output: Output = None) -> Callable[[np.ndarray], Any]:
     """A PyTorch module takes tensors, and may be in training mode."""
     if not callable(teacher):
         raise InputError("the teacher must be a function, such as classifier.predict_proba")
@@ -30,7 +30,7 @@ def as_function(teacher: Any, output: Output = None) -> TeacherFunction:
     return Snapshot(teacher, output).answer
 
 
-def call(fn: TeacherFunction, batch: np.ndarray) -> list[Any]:
+def call(fn: Callable[[np.ndarray], Any], batch: np.ndarray) -> list[Any]:
     """For each row a vector, or a dict from some classes to their scores."""
     try:
         # A copy, since the teacher may write to it.

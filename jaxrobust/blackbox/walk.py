@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrobust.blackbox.groups import Group
-from jaxrobust.blackbox.guides import gains_and_slopes
+from jaxrobust.blackbox.guides import boundary_slopes
 from jaxrobust.blackbox.ledger import Reply
 from jaxrobust.blackbox.lines import Probe
 from jaxrobust.blackbox.prior import Prior, unit
@@ -23,6 +23,8 @@ OVERSHOOT = 5.0
 
 # The tangent of the angle between a probe and the direction.
 _TILT = 0.4
+# Past this many times the nearest find, tilts keep missing a narrow region, and are halved.
+_ASTRAY = 1.6
 # Step t turns by _TURN / sqrt(t + _HEAD_START), and faster still once t passes the dimension.
 _TURN, _HEAD_START = 1.0, 30
 # The radius changes by this share of the turn, and by up to this many times more in a streak.
@@ -53,7 +55,10 @@ class Walk:
         # The Euclidean length of a change, for each unit of its size in the threat's norm.
         self.stretch = np.linalg.norm(ledger.directions_to(self.rows, self.points), axis=1) / radii
         self.free = ledger.flat_weights(self.rows) > 0
-        self.focus, self.streaks = np.float32(self.free), np.zeros(count)
+        self.focus, self.streaks = self.free.astype(np.float32), np.zeros(count)
+        self.angles = np.full((count, 1), _TILT, np.float32)
+        # The teacher's latest classes on the near and the far side of the boundary.
+        self.classes = np.tile(ledger.goal[self.rows, None], 2)
         self.trust = np.zeros((count, guides))
         self.slopes = np.zeros((count, guides, directions.shape[1]), np.float32)
         # The sum of tilts by their answers, and by random signs.
@@ -65,6 +70,7 @@ class Walk:
         return Probe(np.float32(length) * self.directions[place], self.radii[place])
 
     def step(self, places: np.ndarray, guides: Sequence[Model]) -> Reply:
+        self._recall_strays(places)
         self._look_round(places, guides)
         rows, directions, random = self.rows[places], self.directions[places], self.prior.random
         sides = random.choice([-1, 1], self.trust[places].shape)
@@ -72,28 +78,39 @@ class Walk:
         noise = unit(self.focus[places] * self.prior.draw(len(places)))
         tilts = noise + np.einsum("ng,ngd->nd", np.float32(leaning), self.slopes[places])
         tilts = _across(tilts, directions)
-        lengths = np.float32(OVERSHOOT * self.stretch[places] * self.radii[places])[:, None]
-        reply = self.ledger.probe(rows, lengths * (directions + _TILT * tilts), self.radii[places])
+        lengths = (OVERSHOOT * self.stretch * self.radii)[places, None].astype(np.float32)
+        tilted = directions + self.angles[places] * tilts
+        reply = self.ledger.probe(rows, lengths * tilted, self.radii[places])
 
-        signs = np.where(self.ledger.fooled(rows, reply.predicted), 1.0, -1.0)
+        fooled = self.ledger.fooled(rows, reply.predicted)
+        self.classes[places, fooled.astype(int)], signs = reply.predicted, 2.0 * fooled - 1
         # One more of the same answer says that the radius is wrong, and little of the tilt.
-        news = np.float32(signs - self.streaks[places])[:, None]
+        news = (signs - self.streaks[places])[:, None].astype(np.float32)
         self.streaks[places] += (1 - _STREAK_MEMORY) * news[:, 0]
         self.trust[places] += (1 - _TRUST_MEMORY) * (news * sides - self.trust[places])
         self.steps += 1
         turn = _TURN / np.sqrt((self.steps + _HEAD_START) * (1 + self.steps / directions.shape[1]))
         hurry = 1 + _HURRY * self.streaks[places] ** 4
         self.radii[places] *= np.exp(-_RADIUS_STEP * turn * hurry * signs)
-        self.directions[places] = unit(directions + np.float32(turn) * news * tilts)
+        turns = np.minimum(np.float32(turn), self.angles[places] / 2)
+        self.directions[places] = unit(directions + turns * news * tilts)
         self.points[places] = reply.x
         self.evidence[0, places] += news * noise
         self.evidence[1, places] += news * np.float32(random.choice([-1, 1], news.shape)) * noise
         return reply
 
+    def _recall_strays(self, places: np.ndarray) -> None:
+        ledger = self.ledger
+        strays = places[self.radii[places] > _ASTRAY * ledger.nearest[self.rows[places]]]
+        if len(rows := self.rows[strays]):
+            self.directions[strays] = unit(ledger.directions_to(rows, ledger.nearest_x[rows]))
+            self.radii[strays], self.streaks[strays] = ledger.nearest[rows], 0
+            self.angles[strays] /= 2
+
     def _look_round(self, places: np.ndarray, guides: Sequence[Model]) -> None:
         rows = self.rows[places]
         if self.steps % _SLOPES_EVERY == 0:
-            slopes = gains_and_slopes(guides, self.group, rows, self.points[places])[1]
+            slopes = boundary_slopes(guides, self.group, self.points[places], self.classes[places])
             slopes = slopes * self.ledger.flat_weights(rows)[:, None]
             self.slopes[places] = _across(unit(slopes), self.directions[places, None])
         if self.steps % _FOCUS_EVERY == 0 and not self.prior.is_table:
@@ -101,7 +118,8 @@ class Walk:
             energy = self.prior.energy_round(changes, _FOCUS_BLUR) * changes.shape[1]
             self.focus[places] = self.free[places] * (energy + _FOCUS_FLOOR) ** _FOCUS
         if self.steps and self.steps % _LESSON_EVERY == 0:
-            self.prior.learn(*self.evidence[:, places, None], _LESSON_RATE)
+            found, by_chance = self.evidence[:, places, None]
+            self.prior.learn(found, by_chance, _LESSON_RATE)
             self.evidence *= _LESSON_MEMORY
 
 

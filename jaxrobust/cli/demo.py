@@ -65,7 +65,7 @@ def _digits(split: str) -> tuple[Any, Any]:
 
 
 def _mimic(net: nnx.Module, x: Any, y: Any, threat: jrb.Threat, holdout: Any, seed: int) -> None:
-    teacher = partial(jrb.predict, jrb.as_model(net))
+    teacher = jrb.as_model(net)
     budget = _QUERIES + len(holdout) // len(x)
     results = {
         "Model Mimic": jrb.model_mimic(teacher, x, y, threat, holdout, _QUERIES, seed),

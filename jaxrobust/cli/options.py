@@ -227,16 +227,27 @@ class Mimic(Ball, Evaluation):
     """A model as for audit, or package.module:name for any function of a NumPy batch."""
     limit: int | None = 100
     """The number of targets."""
-    method: Literal["shared", "published", "square", "transfer"] = "shared"
-    """Model Mimic tuned for few queries, or as published, or one of two baselines."""
+    method: Literal["shared", "published", "decision", "transfer", "square"] = "shared"
+    """Model Mimic tuned for few queries, or as published. decision finds the nearest example from
+    labels alone, and needs no --eps. transfer sends one example a target. square has no student."""
     max_queries: int | None = None
-    """Per target, its clean input included; 100 by default, and 1000 for square."""
+    """Per target, its clean input included; 100 by default, and 1000 for decision and square."""
     holdout: int | None = None
-    """Training inputs to query once for all targets; 300 by default."""
+    """Training inputs to query once for all targets; 300 by default, or none for transfer from
+    surrogates."""
+    surrogates: tuple[Path, ...] = ()
+    """Trained models with the same inputs and classes, as a head start. They are named as for
+    audit, and --mean, --std and the --model options do not apply to them."""
     target: int | None = None
     """Aim for this class instead of any wrong one."""
     outputs: Literal["auto", "logits", "probabilities", "labels"] = "auto"
     """What your function returns."""
+    num_classes: int | None = None
+    """How many there are, if your function returns only labels or the top few."""
+    log: Path | None = None
+    """A new file, in which every query and answer is written as it happens."""
+    resume: bool = False
+    """Go on from --log without paying again. Repeat the other options; --max-queries may rise."""
 
 
 @dataclass(frozen=True, kw_only=True)
