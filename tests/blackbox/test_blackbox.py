@@ -6,7 +6,8 @@ from flax import nnx
 from scipy import special
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
-from toys import labels_of, lengths, mlp, mlp_params, uniform
+from teachers import HOLDOUT, THREAT, Counting, X, Y, logits_of, raising, top
+from toys import lengths, linear, mlp, uniform
 
 import jaxrobust as jrb
 from jaxrobust import blackbox, losses
@@ -14,34 +15,8 @@ from jaxrobust.training import TrainState, distill_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
-PARAMS = mlp_params([6, 16, 3], seed=3)
-X, HOLDOUT, THREAT = uniform(12, 6), uniform(40, 6, seed=1), jrb.Linf(0.2)
-Y = labels_of(mlp([6, 16, 3], seed=3), X)
 SHARED = blackbox.Shared(train_steps=60)
 PUBLISHED = blackbox.Published(rounds=3, candidates=4, train_steps=100)
-
-
-def logits_of(x):
-    (w1, b1), (w2, b2) = PARAMS
-    return np.maximum(x @ w1 + b1, 0) @ w2 + b2
-
-
-class Counting:
-    """A teacher that keeps every row it is sent, and then ruins its argument."""
-
-    def __init__(self, form=special.softmax, fail_at=None, failure=None):
-        self.form, self.fail_at, self.failure, self.batches = form, fail_at, failure, []
-
-    def __call__(self, x):
-        assert type(x) is np.ndarray
-        self.batches.append(x.copy())
-        answer = self.form(logits_of(x), axis=1)
-        x[:] = np.nan
-        return self.failure(answer) if len(self.batches) == self.fail_at else answer
-
-    @property
-    def rows(self):
-        return np.concatenate(self.batches)
 
 
 def mimic(teacher, threat=THREAT, y=Y, **options):
@@ -87,9 +62,17 @@ def test_queries_are_counted_exactly_and_successes_are_the_teachers(name, threat
 
 
 @pytest.mark.parametrize(
-    "form", [lambda z, axis: z, np.argmax, lambda z, axis: np.eye(3)[z.argmax(1)]]
+    "form",
+    [
+        lambda z, axis: z,
+        np.argmax,
+        lambda z, axis: np.eye(3)[z.argmax(1)],
+        lambda z, axis: special.softmax(z, axis).round(2),
+        top(1),
+        top(2),
+    ],
 )
-def test_logits_labels_and_exact_zeros(form):
+def test_every_form_of_answer(form):
     teacher = Counting(form)
     result = mimic(teacher)
     audit_result(result, teacher, THREAT)
@@ -121,17 +104,14 @@ def test_rounds_compile_nothing_and_runs_repeat(compilations):
     with compilations() as seen:
         teacher.form = lambda z, axis: (counts.append(len(seen)), z)[1]
         counts = []
-        first = mimic(teacher, jrb.Linf(0.05), max_queries=60)
+        first = mimic(teacher, jrb.Linf(0.05), max_queries=150)
     assert len(first.diagnostics) > 10
-    assert counts[-1] == counts[8]
-    np.testing.assert_array_equal(mimic(teacher, jrb.Linf(0.05), max_queries=60).x_adv, first.x_adv)
-
-
-def raising(error):
-    def fail(answer):
-        raise error
-
-    return fail
+    assert counts[-1] == counts[30]
+    again = mimic(teacher, jrb.Linf(0.05), max_queries=150)
+    np.testing.assert_array_equal(again.x_adv, first.x_adv)
+    # The ball has only 64 corners, and none is paid for twice.
+    rows = np.concatenate(teacher.batches[: len(teacher.batches) // 2])
+    assert len(np.unique(rows, axis=0)) == len(rows) == first.total_queries
 
 
 @pytest.mark.parametrize(
@@ -164,6 +144,10 @@ def test_results_already_paid_for_survive_a_failure(failure, kind, cause):
         ({"threat": jrb.L2()}, "finite eps"),
         ({"student": jrb.nets.FC((5,), rngs=nnx.Rngs(0))}, "takes examples of shape"),
         ({"method": "published"}, "expected a method"),
+        ({"surrogates": [mlp([6, 3]), mlp([6, 4])]}, "surrogate 0 has 3, surrogate 1 has 4"),
+        ({"surrogates": mlp([5, 3])}, "fails on examples of shape"),
+        ({"surrogates": mlp([6, 3]), "method": PUBLISHED}, "takes no surrogates"),
+        ({"resume": True}, "needs the log"),
     ],
 )
 def test_bad_input_costs_no_queries(options, cause):
@@ -217,6 +201,75 @@ def test_mimic_beats_square_on_digits(digit_net, digits):
     threat = jrb.Linf(0.06)
     ours = jrb.model_mimic(teacher, x, y, threat, holdout, 30)
     assert ours.success.sum() > blackbox.square_attack(teacher, x, y, threat, 40).success.sum()
+
+
+@pytest.mark.parametrize(
+    ("shape", "threat"),
+    [((24,), jrb.L2(0.3)), ((3, 5, 6), jrb.Linf(0.03)), ((2, 3, 4, 2), jrb.Linf(0.05))],
+)
+def test_on_a_linear_teacher_it_fools_what_the_closed_form_says(shape, threat):
+    x = 0.35 + 0.3 * uniform(16, *shape)
+    w = np.random.default_rng(0).normal(size=x[0].size)
+    drop = threat.eps * np.linalg.norm(w, threat.dual_order)
+
+    def teacher(batch):
+        return (batch.reshape(len(batch), -1) - 0.5) @ w + 0.8 * drop
+
+    result = jrb.model_mimic(teacher, x, None, threat, None, 200, outputs="logits")
+    needed = np.abs(teacher(x)) / drop
+    assert 0 < (needed < 0.95).sum() and (needed > 1).any()  # noqa: PT018
+    assert result.success[needed < 0.95].all()
+    assert not result.success[needed > 1].any()
+
+
+def test_frozen_features_and_an_eps_of_zero():
+    eps = np.float32([[0.3, 0, 0.1, 0.3, 0, 0.2]]) * (np.arange(12) > 0)[:, None]
+    teacher = Counting()
+    result = mimic(teacher, jrb.Linf(eps), holdout=None, max_queries=30)
+    assert (np.abs(result.x_adv - X) <= eps).all()
+    assert np.isin(teacher.rows[:, 1], X[:, 1]).all()
+    white_box = jrb.run_attack(mlp([6, 16, 3], seed=3), X, Y, jrb.Linf(eps))
+    assert result.success.sum() >= white_box.success.sum() > 0
+
+
+def test_a_threat_of_the_users():
+    class Brighter(jrb.Threat):
+        def norm(self, delta):
+            return abs(delta).max(axis=1)
+
+        def project(self, x_adv, x):
+            return self.clip(x_adv.clip(x, x + self.eps))
+
+    result = mimic(Counting(), Brighter(0.3), max_queries=40)
+    assert (result.x_adv >= X).all()
+    white_box = jrb.run_attack(mlp([6, 16, 3], seed=3), X, Y, Brighter(0.3))
+    assert result.success.sum() >= white_box.success.sum() > 0
+
+
+def test_a_good_surrogate_is_a_head_start_and_a_misleading_one_is_dropped():
+    rng, x, threat = np.random.default_rng(0), 0.4 + 0.2 * uniform(16, 200), jrb.Linf(0.03)
+    w = rng.normal(size=(200, 1))
+    offset = 0.55 * 0.03 * np.abs(w).sum() - 0.5 * w.sum(axis=0)
+    teacher, opposite = linear(w, offset), linear(-w, -offset)
+    similar = linear(w + 0.5 * rng.normal(size=w.shape), offset)
+
+    def fooled(*surrogates):
+        return jrb.model_mimic(teacher, x, None, threat, None, 12, surrogates=surrogates).success
+
+    assert fooled().sum() + 8 <= fooled(similar).sum() <= fooled(opposite, similar).sum() + 2
+    once = blackbox.transfer_attack(teacher, x, None, threat, surrogates=teacher)
+    needed = np.abs(x @ w + offset)[:, 0] / (0.03 * np.abs(w).sum())
+    np.testing.assert_array_equal(once.success, needed < 1)
+    np.testing.assert_array_equal(once.transferred, once.success)
+    assert (once.total_queries, once.students) == (32, [])
+
+
+def test_transfer_with_varied_images(digit_net, digits):
+    x, y, threat = digits[0][:32], digits[1][:32], jrb.Linf(0.1)
+    other = jrb.train(jrb.nets.FC(hidden=(32,), rngs=nnx.Rngs(1)), *digits, epochs=5)
+    result = blackbox.transfer_attack(jrb.as_model(digit_net), x, y, threat, surrogates=other)
+    assert jrb.accuracy(digit_net, result.x_adv, y) == 1 - result.success.mean() < 0.5
+    assert np.abs(result.x_adv - x).max() <= threat.eps
 
 
 def test_distillation_loss_and_step():

@@ -79,7 +79,13 @@ def test_robust_training(cli, option):
 
 
 @pytest.mark.parametrize(
-    "method", ["shared --max-queries 5", "square --max-queries 50", "transfer"]
+    "method",
+    [
+        pytest.param("shared --max-queries 5 --surrogates net", marks=pytest.mark.slow),
+        pytest.param("decision --max-queries 80", marks=pytest.mark.slow),
+        "square --max-queries 50",
+        "transfer --surrogates net",
+    ],
 )
 def test_mimic(cli, digit_net, method):
     summary = json.loads(cli(f"mimic net --eps 0.2 --limit 8 --json --out r.npz --method {method}"))
@@ -213,6 +219,8 @@ def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
         ("attack net --out net/result.npz", "not a writable folder"),
         ("attack net --data no/where/", "no/where/ does not exist"),
         ("mimic nowhere:ask", "cannot import"),
+        ("mimic net --method square --surrogates net", "--surrogates does not apply"),
+        ("mimic net --log r.npz --out r.npz", "different files"),
         ("mimic net --method square --holdout 5", "--holdout does not apply"),
         ("certify net", "either --transform"),
         ("certify net --transform spin=3", "must be one of"),
