@@ -1,34 +1,93 @@
-"""On a checkpoint of FC: Model Mimic against Square, and our Square beside pyautoattack's."""
+"""Model Mimic, with its defaults, against Square on the best of four schedules."""
 
-import sys
 import time
-from functools import partial
+from pathlib import Path
 
-from pyautoattack.square import SquareAttack
-from torch_nets import from_checkpoint, to_tensors
+import numpy as np
+import tyro
+from networks import NETWORKS, images_for
+from sklearn.ensemble import RandomForestClassifier
+from teachers import Teacher, targets
 
 import jaxrobust as jrb
 
-net, threat = jrb.load_net(sys.argv[1]), jrb.Linf(0.1)
-x, y = (part[:500] for part in jrb.load_data("mnist-sample"))
-holdout = jrb.load_data("mnist-sample", "train")[0][:300]
-problem = partial(jrb.predict, jrb.as_model(net)), x[:100], y[:100], threat
+CASES = {
+    "resnet": ("cifar_resnet20", jrb.Linf(4 / 255)),
+    "cnn": ("cnn", jrb.Linf(0.15)),
+    "fc": ("fc", jrb.Linf(0.1)),
+    "cifar_adv": ("cifar_cnn_a_adv", jrb.Linf(8 / 255)),
+    "cifar_mix": ("cifar_cnn_a_mix", jrb.Linf(8 / 255)),
+    "sigmoid": ("cifar_sigmoid", jrb.Linf(8 / 255)),
+    "mnist_adv": ("mnist_cnn_a_adv", jrb.Linf(0.35)),
+    "trades": ("mnist_trades", jrb.Linf(0.35)),
+    "mlp": ("mnist_mlp_5x100", jrb.Linf(0.08)),
+    "cifar_mix_l2": ("cifar_cnn_a_mix", jrb.L2(1)),
+    "mlp_l2": ("mnist_mlp_5x100", jrb.L2(1.5)),
+    "forest": ("forest", jrb.Linf(0.01)),
+}
+SEEDS, SHARES = range(3), (0.8, 0.3, 0.1, 0.03)
 
-for budget, seed in (100, 0), (100, 1), (100, 2), (1000, 0):
-    start = time.perf_counter()
-    mimic = jrb.model_mimic(*problem, holdout, budget, seed)
-    seconds = time.perf_counter() - start
-    square = jrb.blackbox.square_attack(*problem, budget + 3, seed)
-    print(
-        f"{budget} queries, seed {seed}: Mimic fools {mimic.fooled_rate:.0%} in {seconds:.0f} s "
-        f"(transferred {mimic.transferred_rate:.0%}), Square {square.fooled_rate:.0%}"
-    )
-print(f"White-box PGD: {jrb.run_attack(net, *problem[1:]).success[mimic.attacked].mean():.0%}")
 
-module, (images, labels) = from_checkpoint(sys.argv[1]), to_tensors(x, y)
-for threat in jrb.Linf(0.1), jrb.L2(1.5), jrb.L1(10):
-    name = type(threat).__name__
-    peer = SquareAttack(module, name, 1000, float(threat.eps), seed=0, device="cpu")
-    theirs = (module(peer.perturb(images.contiguous(), labels)).argmax(1) != labels).float().mean()
-    ours = jrb.run_attack(net, x, y, threat, jrb.attacks.Square(1000)).success.mean()
-    print(f"Square, {name} {threat.eps:g}, 1000 queries: {ours:.1%} against {theirs:.1%}")
+def load(name, folder, study):
+    """The model, images to take targets from, and hold-out images."""
+    if name.startswith("cifar"):
+        x, y = jrb.load_data(folder / "zoo" / "cifar200.npz")
+        return jrb.load_model(folder / "zoo" / f"{name}.onnx"), x[:100], y[:100], x[100:]
+    train_x, train_y = jrb.load_data("mnist-sample", "train")
+    if name in NETWORKS:
+        model = jrb.load_model(folder / "zoo" / f"{name}.onnx")
+        return model, *images_for(name, folder), train_x[:300]
+    if name == "forest":
+        model = RandomForestClassifier(50, random_state=0)
+        model.fit(train_x[300:].reshape(-1, 784), train_y[300:])
+    else:
+        model = jrb.as_model(jrb.load_net(study / f"{name}-plain-0.safetensors"))
+    return model, *jrb.load_data("mnist-sample"), train_x[:300]
+
+
+def fooled(results, queries):
+    """For each seed. The start of a long run is the run that a smaller budget would give."""
+    return np.array([np.mean(r.success & (r.queries <= queries)) for r in results])
+
+
+def measure(case, folder, study, budgets):
+    name, threat = CASES[case]
+    model, x, y, holdout = load(name, folder, study)
+    x, y = targets(model, x, y)
+    extra, mimic, seconds = len(holdout) // len(x), [], []
+    for seed in SEEDS:
+        teacher, start = Teacher(model), time.perf_counter()
+        mimic.append(jrb.model_mimic(teacher, x, y, threat, holdout, max(budgets), seed))
+        seconds.append(round(time.perf_counter() - start - teacher.seconds))
+        assert mimic[-1].total_queries == teacher.rows
+    problem = Teacher(model), x, y, threat, max(budgets) + extra
+    squares = {
+        share: [jrb.blackbox.square_attack(*problem, seed, initial_share=share) for seed in SEEDS]
+        for share in SHARES
+    }
+    white_box = np.nan if name == "forest" else jrb.run_attack(model, x, y, threat).success.mean()
+    print(f"{case}: white-box PGD {white_box:.0%}; Mimic's own seconds {seconds}")
+    for budget in budgets:
+        ours = fooled(mimic, budget)
+        theirs = {share: fooled(runs, budget + extra).mean() for share, runs in squares.items()}
+        best = max(theirs, key=theirs.get)
+        print(
+            f"  {budget} queries: Mimic {ours.mean():.1%} {ours}, Square {theirs[best]:.1%} "
+            f"from a share of {best}",
+            flush=True,
+        )
+
+
+def main(
+    folder: tyro.conf.Positional[Path],
+    study: Path = Path("runs/full/models"),
+    cases: tuple[str, ...] = tuple(CASES),
+    queries: tuple[int, ...] = (100, 1000),
+):
+    """`folder` is laid out as for zoo.py, and `study` holds the MNIST study's networks."""
+    for case in cases:
+        measure(case, folder, study, queries)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,79 +1,113 @@
-"""Success against queries: Model Mimic with three students, Square, and a one-shot transfer."""
-
-from functools import partial
+"""What queries buy: targets fooled given scores, and distance given only labels."""
 
 import numpy as np
-from flax import nnx
 from matplotlib.figure import Figure
+from scipy import special
 from study import Study, run
 
 import jaxrobust as jrb
 
-# Sturdier teachers get a larger eps, so that every curve has room to rise.
+# Each teacher's eps and surrogate. Sturdier teachers get a larger eps, so that curves can rise.
 TEACHERS = {
-    ("fc", "plain"): 0.1,
-    ("cnn", "plain"): 0.15,
-    ("fc", "robust"): 0.2,
-    ("cnn", "robust"): 0.25,
+    "plain FC": (0.1, "plain CNN"),
+    "plain CNN": (0.15, "plain FC"),
+    "robust FC": (0.2, "robust CNN"),
+    "robust CNN": (0.25, "robust FC"),
 }
-STUDENTS = {
-    "Mimic, default student (dense 256-128)": lambda: None,
-    "Mimic, dense 32": lambda: jrb.nets.FC(hidden=(32,), rngs=nnx.Rngs(0)),
-    "Mimic, small CNN": lambda: jrb.nets.CNN(channels=(8, 8), hidden=32, rngs=nnx.Rngs(0)),
+FROM_THE_ZOO = {
+    "cifar_resnet20": (4 / 255, "cifar_cnn_a_adv"),
+    "cifar_cnn_a_mix": (8 / 255, "cifar_cnn_a_adv"),
 }
-METHODS = *STUDENTS, "Square", "one-shot transfer"
+WITH_SCORES = "Mimic", "Mimic, with a surrogate", "Mimic, top 3 to two decimals", "Square"
+ONE_SHOT, WITH_LABELS = "Transfer from the surrogate", ("Decision attack", "With a surrogate")
 
 
-def measure(study: Study, teacher_name: tuple[str, str], method: str):
-    teacher = partial(jrb.predict, jrb.as_model(study.network(*teacher_name)))
-    x, y = (part[: study.pick(4, 100)] for part in study.test_set)
-    problem = teacher, x, y, jrb.Linf(TEACHERS[teacher_name])
-    holdout, budget = study.train_set[0][: study.pick(12, 300)], study.pick(5, 300)
+def network(study: Study, name: str):
+    if name.startswith("cifar"):
+        return jrb.load_model(study.zoo / f"{name}.onnx")
+    variant, architecture = name.split()
+    return jrb.as_model(study.network(architecture.lower(), variant))
+
+
+def images(study: Study, name: str):
+    """Targets, their labels, and hold-out inputs."""
+    count = study.pick(4, 50)
+    if name.startswith("cifar"):
+        x, y = jrb.load_data(study.zoo / "cifar200.npz")
+        return x[:count], y[:count], x[-2 * count :]
+    return *(part[:count] for part in study.test_set), study.train_set[0][: 6 * count]
+
+
+def as_a_service(model):
+    def answer(x):
+        rows = special.softmax(jrb.predict(model, x), axis=1)
+        return [{k: round(row[k], 2) for k in np.argsort(-row)[:3]} for row in rows]
+
+    return answer
+
+
+def success(study: Study, name: str, method: str, eps: float, surrogate: str):
+    (x, y, holdout), teacher = images(study, name), network(study, name)
+    problem, budget = (x, y, jrb.Linf(eps)), study.pick(4, 200)
+    surrogates = network(study, surrogate) if "surrogate" in method else None
     if method == "Square":
-        result = jrb.blackbox.square_attack(*problem, budget + len(holdout) // len(x))
-    elif method in STUDENTS:
-        quick = jrb.blackbox.Shared(train_steps=5)
-        options = {"student": STUDENTS[method](), "method": study.pick(quick, None)}
-        result = jrb.model_mimic(*problem, holdout, budget, **options)
+        result = jrb.blackbox.square_attack(teacher, *problem, budget + len(holdout) // len(x))
+    elif method == ONE_SHOT:
+        result = jrb.blackbox.transfer_attack(teacher, *problem, surrogates=surrogates)
     else:
-        result = jrb.blackbox.transfer_attack(*problem, holdout)
-    share = result.holdout_queries / len(x)
+        teacher = as_a_service(teacher) if "top 3" in method else teacher
+        quick = study.pick(jrb.blackbox.Shared(train_steps=2), None)
+        options = {"surrogates": surrogates, "method": quick, "num_classes": 10}
+        result = jrb.model_mimic(teacher, *problem, holdout, budget, **options)
     spent = np.where(result.success, result.queries, np.inf)[result.attacked]
-    queries = np.arange(2, result.queries.max() + 1)
+    queries = np.arange(2, max(result.queries.max(), 2) + 1)
     return {
-        "fooled_rate": result.fooled_rate,
-        "transferred_rate": result.transferred_rate,
-        "median_queries": result.median_queries,
-        "queries": queries + share,
-        "fooled": [np.mean(spent <= limit) for limit in queries],
+        "queries": queries + result.holdout_queries / len(x),
+        "values": [100 * np.mean(spent <= limit) for limit in queries],
     }
 
 
-def draw(results) -> Figure:
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    axes = figure.subplots(2, 2, sharex=True, sharey=True)
-    for axis, (title, curves) in zip(axes.flat, results.items(), strict=True):
+def distance(study: Study, name: str, method: str, eps: float, surrogate: str):
+    (x, y, _), budget = images(study, name), study.pick(12, 1000)
+    surrogates = network(study, surrogate) if "surrogate" in method else None
+    teacher = network(study, name)
+    result = jrb.blackbox.decision_attack(teacher, x, y, jrb.L2(), budget, surrogates=surrogates)
+    queries = np.unique(np.geomspace(10, budget, 40).round().astype(int))
+    medians = [np.median(result.distance_after(limit)[result.attacked]) for limit in queries]
+    return {"queries": queries, "values": medians}
+
+
+def draw(results, label: str, top: float | None) -> Figure:
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    axes = figure.subplots(2, -(-len(results) // 2), sharex=True, squeeze=False)
+    for axis, (title, curves) in zip(axes.flat, results.items(), strict=False):
         for method, curve in curves.items():
-            style = "-" if len(curve["queries"]) > 1 else "D"
-            axis.plot(curve["queries"], 100 * np.array(curve["fooled"]), style, label=method)
-        axis.set(title=title, xscale="log", ylim=(0, 100))
-    figure.supxlabel("queries per target, its share of the hold-out queries included")
-    figure.supylabel("correctly classified targets fooled (%)")
+            style = "D" if method == ONE_SHOT else "-"
+            axis.plot(curve["queries"], np.array(curve["values"], float), style, label=method)
+        axis.set(title=title, xscale="log", ylim=(0, top))
+    figure.supxlabel("queries per target, its share of any hold-out queries included")
+    figure.supylabel(label)
     figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
 def experiment(study: Study):
-    results = {
-        f"{teacher[1]} {teacher[0].upper()}, L-infinity {eps}": {
-            method: study.step(
-                f"mimic {' '.join(teacher)} {index}", measure, study, teacher, method
-            )
-            for index, method in enumerate(METHODS)
+    teachers = dict(list(TEACHERS.items())[: study.pick(2, None)])
+    teachers |= FROM_THE_ZOO if study.zoo else {}
+
+    def curves(measure, name, methods):
+        return {
+            method: study.step(f"{name} {method}", measure, study, name, method, *teachers[name])
+            for method in methods
         }
-        for teacher, eps in TEACHERS.items()
+
+    fooled = {
+        f"{name}, eps {eps:.3g}": curves(success, name, (*WITH_SCORES, ONE_SHOT))
+        for name, (eps, _) in teachers.items()
     }
-    study.save("mimic_queries", results, draw(results))
+    study.save("mimic_queries", fooled, draw(fooled, "correct targets fooled (%)", 100))
+    nearest = {name: curves(distance, name, WITH_LABELS) for name in teachers}
+    study.save("decision_queries", nearest, draw(nearest, "median L2 distance", None))
 
 
 if __name__ == "__main__":

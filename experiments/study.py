@@ -37,6 +37,8 @@ class Study:
     """Quick only checks that the script runs; its figures mean little."""
     data: str = "mnist-sample"
     """A folder of MNIST's IDX files, for the full mode."""
+    zoo: Path | None = None
+    """A folder of published networks, as for benchmarks/zoo.py, for the scripts that use them."""
     out: Path = Path("runs")
     """Results go into a folder under this one, named after the mode."""
 

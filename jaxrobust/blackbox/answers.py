@@ -83,10 +83,8 @@ class Reader:
         if self.outputs == "labels":
             raise TeacherError("the teacher returned classes with scores, not one label a row")
         highest = max(max(row, default=0) for row in rows)
-        if self.is_known and highest >= self.classes:
-            raise TeacherError(f"the teacher named class {highest}, of only {self.classes}")
         # One spare class stands for all that were never named.
-        self._make_room(self.classes if self.is_known else highest + 2)
+        self._make_room(highest + 1 if self.is_known else highest + 2)
         values, shown = (
             np.zeros((len(rows), self.classes)),
             np.zeros((len(rows), self.classes), bool),
@@ -154,7 +152,7 @@ def _kind_of_scores(values: np.ndarray, *, is_cut: bool = False) -> Outputs:
     """Probabilities need not sum to 1 if they were cut or rounded, which leaves mostly zeros."""
     known = values[np.isfinite(values).all(axis=1)]
     sums, zeros = known.sum(axis=1), (known == 0).sum(axis=1)
-    is_sparse = (zeros >= max(values.shape[1] / 2, 2)) & (sums > 0)
+    is_sparse = (zeros >= max(values.shape[1] / 2, 2)) & sums.any()
     fits = np.isclose(sums, 1, atol=0.05) | ((is_cut | is_sparse) & (sums <= _MOST_ROUNDED_SUM))
     in_unit_range = ((known >= 0) & (known <= 1)).all()
     return "probabilities" if len(known) and in_unit_range and fits.all() else "logits"
@@ -162,6 +160,11 @@ def _kind_of_scores(values: np.ndarray, *, is_cut: bool = False) -> Outputs:
 
 def _recognise(values: np.ndarray) -> Outputs:
     if values.shape[1] > 1:
+        if (values <= 0).all() and (values < 0).any() and ((values == 0).sum(axis=1) > 1).all():
+            raise TeacherError(
+                "the teacher returns negative scores among zeros, and the zeros would win: give "
+                "the classes that it leaves out -inf, or say outputs='logits'"
+            )
         return _kind_of_scores(values)
     if values.dtype.kind in "biu":
         return "labels"

@@ -17,6 +17,9 @@ from jaxrobust.nets import FC
 
 # A probability of zero has no logit, so it is put this far below the least that is shown.
 _BELOW_THE_LEAST = 3
+# A class that is masked by a logit such as -1e9 would drown all the others, so logits are cut at
+# this many typical gaps between the top two, and this much more.
+_GAPS_KEPT, _ALWAYS_KEPT = 8, 30
 # The first convolution strides down to at most this many cells a side, so its cost stays small.
 _MOST_CELLS = 16
 # Weights start small, since what is left of their random start is noise in the student's slopes.
@@ -78,6 +81,10 @@ def finite_by_row(logits: np.ndarray) -> np.ndarray:
 
 def finite_overall(logits: np.ndarray) -> np.ndarray:
     """With one floor for all rows, so that a probability that is rounded to 0 never rises."""
+    runners_up = np.partition(logits, -2, axis=1)[:, -2]
+    runners_up = runners_up[np.isfinite(runners_up)]
+    lowest = _GAPS_KEPT * np.median(runners_up) - _ALWAYS_KEPT if len(runners_up) else -np.inf
+    logits = np.where(np.isfinite(logits), np.maximum(logits, np.float32(lowest)), logits)
     return floored(logits, logits.min(where=np.isfinite(logits), initial=0) - _BELOW_THE_LEAST)
 
 

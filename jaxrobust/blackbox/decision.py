@@ -30,8 +30,8 @@ from jaxrobust.training import LogitMatching
 _OPENING, _MOST_OPENING, _CLOSING, _MOST_CLOSING = 0.25, 60, 0.08, 9
 # The student learns before the first query, and after these steps of the walk.
 _TRAIN_STEPS, _LESSONS_AT = 120, (0, 100)
-# Blind directions take these lengths in turn, as multiples of the data's spread.
-_BLIND_LENGTHS = 2.0 ** np.arange(-1, 8)
+# Blind directions take these lengths in turn, as multiples of the data's spread and of the threat.
+_BLIND_LENGTHS = 0.5, 1, 2, 4, 16, 128, 4096
 # Each target is compared with at most this many other inputs, so that time stays linear.
 _MOST_COMPARED = 500
 # A find this much farther out does not rest on the teacher's rounding.
@@ -157,10 +157,20 @@ class _Attack:
         size = np.linalg.norm(self.spread if opening.best is None else opening.best.direction)
         yield from OVERSHOOT * np.float32(size) * slopes[::-1]
         yield from nearest
-        for length in itertools.cycle(_BLIND_LENGTHS):
+        scales = self.spread, self._reach(row)
+        for length, scale in itertools.cycle(itertools.product(_BLIND_LENGTHS, scales)):
             noise = unit(self.prior.draw(1, varied=True)) * len(self.spread) ** 0.5
-            change = (length * self.spread * noise).reshape(ledger.x[rows].shape)
+            change = (length * scale * noise).reshape(ledger.x[rows].shape)
             yield ledger.directions_to(rows, ledger.x[rows] + change.astype(np.float32))[0]
+
+    def _reach(self, row: int) -> np.ndarray:
+        """For each feature its eps, or else the box's width, or else at least its own size."""
+        x = self.ledger.x[[row]]
+        threat = self.ledger.threat.take(np.array([row]), self.ledger.x.shape)
+        reach = np.minimum(np.asarray(threat.eps_for(x)), threat.upper - threat.lower)
+        return np.where(np.isfinite(reach), reach, np.maximum(np.abs(x), 1)).ravel() * np.ones(
+            x.size
+        )
 
     def _useful(self, row: int) -> np.ndarray:
         """The known inputs whose labels would do for this target, nearest first."""

@@ -32,17 +32,17 @@ def check_guides(
     if not isinstance(surrogates, list | tuple):
         surrogates = () if surrogates is None else (surrogates,)
     models = [ready(as_model(surrogate), x) for surrogate in surrogates]
-    classes = {"the student": check_student(student, x)}
+    classes = {"num_classes": num_classes, "the student": check_student(student, x)}
     classes |= {f"surrogate {index}": check_model(model, x) for index, model in enumerate(models)}
     known = {name: count for name, count in classes.items() if count is not None}
     if len(set(known.values())) > 1:
         counts = ", ".join(f"{name} has {count}" for name, count in known.items())
-        raise InputError(f"each surrogate must have the teacher's classes, but {counts}")
+        raise InputError(f"students and surrogates need the teacher's classes, but {counts}")
     for model in models:
         masking.refuse_disconnected(
             searchable(model), jax.ShapeDtypeStruct((2, *x.shape[1:]), "f4")
         )
-    return tuple(map(searchable, models)), next(iter(known.values()), num_classes)
+    return tuple(map(searchable, models)), next(iter(known.values()), None)
 
 
 def ensemble(models: Sequence[Model], weights: Any = None) -> Model:

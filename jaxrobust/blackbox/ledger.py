@@ -14,11 +14,11 @@ from jaxrobust.blackbox import log
 from jaxrobust.blackbox.answers import Answers, Outputs, Reader, gains, with_classes
 from jaxrobust.blackbox.exchange import exchange
 from jaxrobust.blackbox.results import Diagnostics, QueryResult, TeacherError
-from jaxrobust.blackbox.teacher import TeacherFunction, as_function
+from jaxrobust.blackbox.teacher import TeacherFunction, as_function, weights_of
 from jaxrobust.core.checks import check_labels, check_target
 from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError, check_count, check_seed, keeping
-from jaxrobust.models import Model, meets_goal, ready
+from jaxrobust.models import meets_goal
 from jaxrobust.runtime import PathLike, progress_bar
 from jaxrobust.threats import Linf, Threat, check_finite_eps, check_inputs
 
@@ -114,6 +114,7 @@ class Ledger:
             try:
                 with keeping(lambda: (self.result(complete=False), None)):
                     yield
+                    self._judge_rest_of_log()
             except Exception as error:
                 error.partial = self.result(complete=False)  # type: ignore[attr-defined]
                 error.add_note("The results so far are in this error's .partial.")
@@ -202,9 +203,14 @@ class Ledger:
         terms = self.terms
         if terms.log is None:
             return contextlib.nullcontext()
-        weights = ready(self.model, self.x).params if isinstance(self.model, Model) else None
-        arrays = {"x": self.x, "y": self.y if self.labelled else None, "target": self.target}
-        arrays |= {"holdout": self.holdout, "threat": self.threat, "model": weights}  # type: ignore[dict-item]
+        arrays = {
+            "x": self.x,
+            "y": self.y if self.labelled else None,
+            "target": self.target,
+            "holdout": self.holdout,
+            "threat": self.threat,
+            "model": weights_of(self.model, self.x),
+        }
         identity: dict[str, Any] = {name: fingerprint(value) for name, value in arrays.items()}
         settings = json.dumps(self.threat.fields()[1], default=lambda value: type(value).__name__)
         identity["threat"] += type(self.threat).__name__ + settings
@@ -212,6 +218,13 @@ class Ledger:
         return log.opened(
             terms.log, self.x.shape[1:], identity, int(terms.max_queries), terms.resume
         )
+
+    def _judge_rest_of_log(self) -> None:
+        """A search with other settings may end before the logged one did."""
+        rows = np.arange(len(self.x))
+        while self.log is not None and len(rows):
+            rows = rows[[self.log.recall((int(r), int(self.queries[r]))) is not None for r in rows]]
+            self.ask(rows, self.x[rows])
 
     def _exchange(
         self, keys: list[log.Key], x: np.ndarray, charge: Callable[[], None]

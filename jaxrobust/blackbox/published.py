@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxrobust.attacks import PGD, Problem
+from jaxrobust.blackbox.answers import with_classes
 from jaxrobust.blackbox.architectures import DenseStudent
 from jaxrobust.blackbox.groups import Group
 from jaxrobust.blackbox.ledger import Ledger
@@ -50,6 +51,9 @@ class Published:
         """Called by `model_mimic`."""
         budget = min(ledger.budget, (self.rounds or ledger.budget) * self.candidates)
         finite = not isinstance(self.objective, Distillation)
+        # Its students have the classes that were seen on the targets.
+        logits = with_classes(start.holdout.logits, start.clean.logits.shape[1])
+        start = start._replace(holdout=start.holdout._replace(logits=logits))
         for row in np.flatnonzero(ledger.attacked).tolist():
             data, net = start.data([row]), start.net
             net = DenseStudent(*data, nnx.Rngs(ledger.terms.seed)) if net is None else net

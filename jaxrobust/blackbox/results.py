@@ -95,7 +95,10 @@ class DecisionResult(QueryResult):
     """`x_adv` is the nearest input on which the teacher was seen to be fooled, if within eps."""
 
     improvements: list[Float[np.ndarray, "_found 2"]]
-    """For each target, the count of queries and the distance at each nearer find, eps aside."""
+    """For each target, the count of queries and the distance at each nearer find, eps aside.
+
+    The last may be 0.05% farther, so that it does not rest on the teacher's rounding.
+    """
 
     def distance_after(self, queries: int) -> Float[np.ndarray, " batch"]:
         """How near each target had come after that many queries, eps aside; infinity if nowhere."""

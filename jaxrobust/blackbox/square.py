@@ -1,5 +1,7 @@
 """Search with no student: what Model Mimic is compared with, and falls back on."""
 
+from dataclasses import replace
+
 import numpy as np
 from jax import Array
 
@@ -27,6 +29,7 @@ def square_attack(
     seed: int = 0,
     *,
     target: TargetLike | None = None,
+    initial_share: float | None = None,
     outputs: Outputs = "auto",
     num_classes: int | None = None,
     log: PathLike | None = None,
@@ -36,11 +39,16 @@ def square_attack(
 ) -> QueryResult:
     """`attacks.Square` on an opaque teacher, with windows that suit small budgets.
 
-    The arguments are those of `model_mimic`.
+    Args:
+        initial_share: The share of the image that the first windows cover. By default 0.3 in
+            L-infinity, and otherwise 0.8.
+
+    The other arguments are those of `model_mimic`.
     """
     terms = Terms(max_queries, seed, outputs, batch_size, num_classes, log, resume)
     ledger = Ledger(teacher, x, y, threat, target, terms)
     square = square_for(ledger)
+    square = square if initial_share is None else replace(square, initial_share=initial_share)
     with ledger.session("Square", "Square", progress):
         ledger.ask_clean()
         for group in groups(ledger):

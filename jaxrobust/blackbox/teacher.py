@@ -1,16 +1,18 @@
 """Calling a user's function, and taking its reply apart into one answer for each row."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from jaxtyping import Float
 
 from jaxrobust.blackbox.results import TeacherError
 from jaxrobust.core.checks import from_tensor
 from jaxrobust.errors import InputError
-from jaxrobust.models import Model, Output, is_pytorch
+from jaxrobust.models import Model, Output, as_model, is_pytorch, ready
 from jaxrobust.runtime import predict
 
 TeacherFunction = Callable[[Float[np.ndarray, " batch *features"]], Any] | Model
@@ -27,7 +29,16 @@ def as_function(teacher: Any, output: Output = None) -> Callable[[np.ndarray], A
         return teacher
     from jaxrobust.models.pytorch.modules import Snapshot
 
-    return Snapshot(teacher, output).answer
+    return Snapshot(teacher, output).reply
+
+
+def weights_of(teacher: Any, x: np.ndarray) -> Any:
+    """What tells this teacher from another. A function shows nothing."""
+    teacher = inspect.unwrap(teacher)
+    if is_pytorch(teacher):
+        values = map(from_tensor, teacher.state_dict().values())
+        return [value for value in values if isinstance(value, np.ndarray)]
+    return ready(as_model(teacher), x).params if isinstance(teacher, Model | nnx.Module) else None
 
 
 def call(fn: Callable[[np.ndarray], Any], batch: np.ndarray) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -64,10 +64,13 @@ def _teacher(command: options.Mimic) -> tuple[TeacherFunction, Model | None]:
     teacher = inputs.import_object(command.model)
     if not is_pytorch(teacher):
         return teacher, None
-    answer = as_function(teacher, command.model_output)
-    if command.model_channels == "last":
-        return answer, None
-    return lambda x: answer(np.ascontiguousarray(np.moveaxis(x, -1, 1))), None
+    reply = as_function(teacher, command.model_output)
+
+    @wraps(teacher, updated=())  # So that a log knows its weights.
+    def answer(x: np.ndarray) -> Any:
+        return reply(x if command.model_channels == "last" else np.moveaxis(x, -1, 1))
+
+    return answer, None
 
 
 def _surrogate(command: options.Mimic, source: Path) -> Model:

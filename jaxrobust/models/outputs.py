@@ -31,6 +31,7 @@ def choose_output(parts: Mapping[str, Any], rows: int, wanted: Output) -> str:
         raise InputError(f"the model has no output {wanted!r}; it returns {listing}")
     scores = [name for name, part in parts.items() if _may_be_scores(part, rows)]
     named = [name for name in scores if name.lower() in ("logits", "logit")]
+    scores = [] if are_top_few(list(parts.values())) else scores
     decisions = (part for part in parts.values() if "float" not in str(part.dtype))
     # A label beside the score of two classes may have a threshold of its own.
     if any(tuple(part.shape) in ((rows,), (rows, 1)) for part in decisions):
@@ -42,6 +43,16 @@ def choose_output(parts: Mapping[str, Any], rows: int, wanted: Output) -> str:
         f"the model returns {listing}, so which holds the logits is unknown: name it with "
         "output= in as_model or load_model, or with --model-output"
     )
+
+
+def are_top_few(returned: Any) -> bool:
+    """Scores and their classes, as `top_k` gives them. Those scores are sorted, so not logits."""
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        return False
+    first, second = (tuple(getattr(part, "shape", ())) for part in returned)
+    if first != second or len(first) != 2 or first[1] == 1:
+        return False
+    return sum("int" in str(part.dtype) for part in returned) == 1
 
 
 def _are_wide(names: list[str], parts: Mapping[str, Any]) -> bool:

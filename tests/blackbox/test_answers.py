@@ -1,9 +1,11 @@
 """Reading each form in which a teacher may answer."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import special
 
+import jaxrobust as jrb
 from jaxrobust.blackbox import TeacherError
 from jaxrobust.blackbox.answers import Reader, floored, gains
 from jaxrobust.blackbox.teacher import call
@@ -44,6 +46,11 @@ def test_top_logits_and_a_tie_that_the_teacher_has_ranked():
     assert answers.logits[1].tolist() == [0, -np.inf, -np.inf, -2, -np.inf]
 
 
+def test_sorted_scores_are_never_taken_for_a_models_logits():
+    with pytest.raises(jrb.InputError, match="which holds the logits is unknown"):
+        jrb.predict(lambda x: jax.lax.top_k(x, 3), np.eye(4))
+
+
 def test_a_logit_beside_a_column_of_zeros_is_no_probability():
     np.testing.assert_allclose(read([[0, 0.5], [0, 0.25]], classes=2).logits[:, 0], [-0.5, -0.25])
 
@@ -66,7 +73,7 @@ def test_classes_first_named_later_are_judged():
         ([{"cat": 0.9}, {"dog": 0.8}], "numbered from 0.*cat"),
         ([{1.5: 0.9}, {1: 0.8}], "numbered from 0"),
         ([{-1: 0.9}, {1: 0.8}], "class -1"),
-        ([{7: 0.9}, {1: 0.8}], "class 7, of only 5"),
+        ([[-0.1, 0, 0, -3, 0], [0, 0, -0.2, -2, 0]], "zeros would win"),
         ([{1: 0.9}], "1 answers for 2 rows"),
         ([[0.5], [0.5, 0.5]], "must return an array"),
         ((CLASSES, SCORES[:, :1]), "pair of arrays"),

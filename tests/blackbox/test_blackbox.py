@@ -217,9 +217,18 @@ def test_on_a_linear_teacher_it_fools_what_the_closed_form_says(shape, threat):
 
     result = jrb.model_mimic(teacher, x, None, threat, None, 200, outputs="logits")
     needed = np.abs(teacher(x)) / drop
-    assert 0 < (needed < 0.95).sum() and (needed > 1).any()  # noqa: PT018
+    assert (needed < 0.95).sum() > 0 and (needed > 1).any()  # noqa: PT018
     assert result.success[needed < 0.95].all()
     assert not result.success[needed > 1].any()
+
+
+def test_a_masked_class_does_not_drown_the_others():
+    def masked(value):
+        return Counting(lambda z, axis: np.c_[z, np.full(len(z), value)])
+
+    small, huge = (mimic(masked(value)) for value in (-1e4, np.finfo(np.float32).min))
+    assert huge.success.sum() == small.success.sum() >= mimic(Counting()).success.sum() - 1
+    assert all(np.isfinite(found.beta) for found in huge.diagnostics)
 
 
 def test_frozen_features_and_an_eps_of_zero():

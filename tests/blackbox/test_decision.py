@@ -65,6 +65,13 @@ def test_one_target_and_no_other_input_to_start_from():
     assert result.distance[0] == pytest.approx(39, 0.01)
 
 
+@pytest.mark.parametrize("threat", [jrb.Linf(), jrb.Linf(0.6, None), jrb.L2(bounds=None)])
+def test_inputs_that_barely_vary_in_the_feature_that_matters(threat):
+    x = [[0.001, 0.2], [0.00101, 0.8]]
+    result = decision_attack(lambda x: x[:, 0] > 0.5, x, None, threat, 200)
+    np.testing.assert_allclose(result.distance, 0.499, 0.01)
+
+
 def test_a_narrow_region_is_not_lost():
     centre = np.full(6, 0.9, np.float32)
 

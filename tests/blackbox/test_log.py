@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import special
 from teachers import HOLDOUT, Counting, X, Y, logits_of, raising, top
 from toys import STORED, mlp
@@ -104,6 +105,15 @@ def test_a_killed_command_resumes_and_its_total_is_the_teachers_own():
     assert f'"lost_queries": 12, "total_queries": {Path("bill").stat().st_size},' in printed
 
 
+@pytest.mark.slow
+def test_answers_that_a_shorter_search_never_reaches_are_still_judged():
+    long, short = (blackbox.Published(rounds, 3, train_steps=10) for rounds in (5, 1))
+    first = mimic(Counting(), method=long, log="log")
+    second = mimic(raising(AssertionError()), method=short, log="log", resume=True)
+    assert list(map(len, second.examples)) == list(map(len, first.examples))
+    assert (second.total_queries, second.lost_queries) == (first.total_queries, 0)
+
+
 def test_the_budget_may_rise():
     teacher = Counting()
     square(teacher, 5)
@@ -111,12 +121,11 @@ def test_the_budget_may_rise():
     assert len(teacher.rows) == result.total_queries == square(Counting(), log=None).total_queries
 
 
-def test_logged_queries_stand_where_the_search_now_proposes_others(monkeypatch):
+def test_logged_queries_stand_where_the_search_now_proposes_others():
     first, second = Counting(**QUOTA), Counting()
     with pytest.raises(blackbox.TeacherError):
         square(first)
-    monkeypatch.setattr(blackbox.square, "_FIRST_SHARE", 1.0)
-    result = square(second, resume=True)
+    result = square(second, resume=True, initial_share=1.0)
     assert result.total_queries == len(first.rows) + len(second.rows)
     assert result.lost_queries == len(first.batches[-1])
     np.testing.assert_array_equal(logits_of(result.x_adv).argmax(axis=1) != Y, result.success)
@@ -154,10 +163,15 @@ def test_another_run_leaves_the_log_alone(options, cause):
     assert (Path("log").read_bytes(), teacher.batches) == (before, [])
 
 
-def test_a_model_with_other_weights_is_not_given_the_old_answers():
-    square(mlp([6, 16, 3], seed=3), 2)
+@pytest.mark.parametrize(
+    "model",
+    [lambda seed: mlp([6, 3], seed), lambda seed: jrb.nets.FC((6,), 3, rngs=nnx.Rngs(seed))],
+)
+def test_a_model_with_other_weights_is_not_given_the_old_answers(model):
+    square(model(0), 2)
+    assert square(model(0), 2, resume=True).total_queries > 0
     with pytest.raises(jrb.InputError, match="different model"):
-        square(mlp([6, 16, 3], seed=4), 2, resume=True)
+        square(model(1), 2, resume=True)
 
 
 def test_two_runs_never_share_a_log():

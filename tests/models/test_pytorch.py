@@ -188,6 +188,16 @@ def test_a_failed_export_names_the_layer_and_mimic_still_works(fn, cause, capfd)
     assert result.attacked.all()
 
 
+def test_a_teacher_that_returns_topk_and_the_log_of_another(tmp_path):
+    module, x, threat = Lambda(lambda x: torch.topk(x, 2)), [[0, 0.55, 0.5], [0, 0.9, 0.1]], THREAT
+    result = jrb.blackbox.square_attack(module, x, [1, 1], threat.with_eps(0.1), 30)
+    assert (result.attacked.tolist(), result.success.tolist()) == ([True, True], [True, False])
+    options = {"log": tmp_path / "log", "resume": True}
+    jrb.blackbox.square_attack(nn.Linear(3, 2), x, None, threat, 2, **options)
+    with pytest.raises(jrb.InputError, match="different model"):
+        jrb.blackbox.square_attack(nn.Linear(3, 2), x, None, threat, 2, **options)
+
+
 def test_other_faults_are_named():
     with pytest.raises(jrb.InputError, match=r"layer '0' \(Conv2d\).*channels first"):
         jrb.predict(cnn(), X.permute(0, 2, 3, 1))

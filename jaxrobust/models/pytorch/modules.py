@@ -13,7 +13,7 @@ from torch import nn
 
 from jaxrobust.core.checks import from_tensor
 from jaxrobust.errors import InputError, refusing
-from jaxrobust.models.outputs import Output, logits_among
+from jaxrobust.models.outputs import Output, are_top_few, logits_among
 
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
@@ -42,15 +42,25 @@ class Snapshot(nn.Module):
         return self
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.rounds_input:
-            x = x.to(self.half_type)
-        if (x.device, x.dtype) != (self.device, self.dtype):
-            x = x.to(self.device, self.dtype)
-        return logits_among(self.module(x), x.shape[0], self.wanted)
+        return logits_among(self._outputs(x), x.shape[0], self.wanted)
 
     def answer(self, x: np.ndarray) -> np.ndarray:
         with torch.no_grad():
             return np.asarray(from_tensor(self(torch.tensor(np.ascontiguousarray(x)))))
+
+    def reply(self, x: np.ndarray) -> Any:
+        """As a teacher, which may give only its top few classes."""
+        with torch.no_grad():
+            returned = self._outputs(torch.tensor(np.ascontiguousarray(x)))
+        is_cut = self.wanted is None and are_top_few(returned)
+        return returned if is_cut else logits_among(returned, len(x), self.wanted)
+
+    def _outputs(self, x: torch.Tensor) -> Any:
+        if self.rounds_input:
+            x = x.to(self.half_type)
+        if (x.device, x.dtype) != (self.device, self.dtype):
+            x = x.to(self.device, self.dtype)
+        return self.module(x)
 
     def layer_named(self, name: str) -> str:
         """Such as "layer 'blocks.2.gate' (Gate)", from a path that starts at this snapshot."""
