@@ -58,7 +58,7 @@ nav:
       - Proofs: proofs.md
       - Attacks: attacks.md
       - Training: training.md
-      - Model Mimic: blackbox.md
+      - Attacks by queries: blackbox.md
       - Probabilistic certificates: certificates.md
       - Command line: cli.md
       - Speed and scale: scale.md

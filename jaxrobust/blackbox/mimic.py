@@ -47,8 +47,8 @@ def model_mimic(
 ) -> QueryResult:
     """Attack a model that can only be queried.
 
-    Each round distils a student from the teacher's answers, attacks the student, and asks the
-    teacher about the result (Lukyanov et al., arXiv:2410.15889).
+    Each round distils a student from the teacher's answers, and lets it guide the next queries
+    (after Lukyanov et al., arXiv:2410.15889).
 
     Args:
         teacher: From a float32 NumPy batch to logits, probabilities, the top few of either, or
@@ -64,7 +64,7 @@ def model_mimic(
             images, and a dense one for tables.
         surrogates: Trained models with the teacher's inputs and classes, as a head start: anything
             that `as_model` takes, or a list. They are never changed.
-        method: `blackbox.Shared()` by default, or `blackbox.Published()`.
+        method: `blackbox.Shared()` by default, `blackbox.Published()` or `blackbox.Transfer()`.
         outputs: "logits", "probabilities" or "labels", if the first answer does not tell.
         num_classes: For a teacher of labels or of the top few. By default those of the student or
             the surrogates, or else the classes seen first.
