@@ -50,43 +50,54 @@ def fooled(results, queries):
     return np.array([np.mean(r.success & (r.queries <= queries)) for r in results])
 
 
-def measure(case, folder, study, budgets):
-    name, threat = CASES[case]
-    model, x, y, holdout = load(name, folder, study)
-    x, y = targets(model, x, y)
-    extra, mimic, seconds = len(holdout) // len(x), [], []
+def mimic(model, x, y, threat, holdout, budgets):
+    results, seconds = [], []
     for seed in SEEDS:
         teacher, start = Teacher(model), time.perf_counter()
-        mimic.append(jrb.model_mimic(teacher, x, y, threat, holdout, max(budgets), seed))
+        results.append(jrb.model_mimic(teacher, x, y, threat, holdout, max(budgets), seed))
         seconds.append(round(time.perf_counter() - start - teacher.seconds))
-        assert mimic[-1].total_queries == teacher.rows
+        assert results[-1].total_queries == teacher.rows
+    for budget in budgets:
+        yield f"{budget} queries: {fooled(results, budget).mean():.1%} {fooled(results, budget)}"
+    yield f"seconds, without the teacher's: {seconds}"
+
+
+def square(model, x, y, threat, holdout, budgets):
+    extra = len(holdout) // len(x)
     problem = Teacher(model), x, y, threat, max(budgets) + extra
-    squares = {
+    results = {
         share: [jrb.blackbox.square_attack(*problem, seed, initial_share=share) for seed in SEEDS]
         for share in SHARES
     }
-    white_box = np.nan if name == "forest" else jrb.run_attack(model, x, y, threat).success.mean()
-    print(f"{case}: white-box PGD {white_box:.0%}; Mimic's own seconds {seconds}")
     for budget in budgets:
-        ours = fooled(mimic, budget)
-        theirs = {share: fooled(runs, budget + extra).mean() for share, runs in squares.items()}
-        best = max(theirs, key=theirs.get)
-        print(
-            f"  {budget} queries: Mimic {ours.mean():.1%} {ours}, Square {theirs[best]:.1%} "
-            f"from a share of {best}",
-            flush=True,
-        )
+        rates = {share: fooled(runs, budget + extra).mean() for share, runs in results.items()}
+        best = max(rates, key=rates.get)
+        yield f"{budget} queries: {rates[best]:.1%}, from a share of {best}"
+
+
+def pgd(model, x, y, threat, holdout, budgets):
+    if isinstance(model, jrb.Model):
+        yield f"{jrb.run_attack(model, x, y, threat).success.mean():.0%}"
+
+
+CONTENDERS = {"mimic": mimic, "square": square, "pgd": pgd}
 
 
 def main(
     folder: tyro.conf.Positional[Path],
     study: Path = Path("runs/full/models"),
     cases: tuple[str, ...] = tuple(CASES),
+    contenders: tuple[str, ...] = tuple(CONTENDERS),
     queries: tuple[int, ...] = (100, 1000),
 ):
     """`folder` is laid out as for zoo.py, and `study` holds the MNIST study's networks."""
     for case in cases:
-        measure(case, folder, study, queries)
+        name, threat = CASES[case]
+        model, x, y, holdout = load(name, folder, study)
+        problem = model, *targets(model, x, y), threat, holdout, queries
+        for contender in contenders:
+            for line in CONTENDERS[contender](*problem):
+                print(f"{case}, {contender}: {line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ from jaxrobust.core.rows import flat_rows, padded, per_row
 from jaxrobust.errors import InputError
 from jaxrobust.models import Model
 
-# The weights of the slope and of noise, against 1 for the best point so far.
+# The weights of the slope and of noise, against 1 for the best point so far. Noise that falls over
+# time gains nothing on networks, and leaves a search on a forest at its first local optimum.
 _SLOPE, _NOISE = 3.0, 1.5
-# After this many answers that told something, the noise falls as this power of their number.
-_WARM_ANSWERS, _COOLING = 30, 0.6
 # Plain search gets its share of a target's recent progress, within these limits, after a while.
 _PLAIN_SHARES, _PLAIN_AFTER, _MEMORY = (0.05, 0.8), 20, 0.9
 # Each round, the record of the guides fades by this factor, since the student has changed.
 _FADING = 0.7
+# Each round the prior gets this many lessons at this rate, once targets have this many answers.
 _LESSONS, _LESSON_RATE, _LESSON_AFTER = 2, 2.0, 4
 # The prior learns from the logits of this many of a target's likeliest classes.
 _CLASSES_WATCHED = 10
@@ -45,7 +45,7 @@ class Search:
         self.watched = np.argsort(-clean.logits[rows], axis=1, kind="stable")[:, :_CLASSES_WATCHED]
         size = min(WINDOW, ledger.terms.max_queries + 1)
         self.beliefs = [Belief(prior, size, len(guides), self.watched.shape[1]) for _ in rows]
-        self.informative, self.progress = np.zeros(count), np.zeros((count, 2))
+        self.progress = np.zeros((count, 2))
         self.moves, self.seen = np.zeros(count, int), [set[int]() for _ in rows]
         self.square: Square | None = None
         with suppress(InputError):  # A threat of the user's has no form of Square.
@@ -88,9 +88,8 @@ class Search:
         trust, slopes = self._beyond_guides(places)
         slopes += np.einsum("ng,ngd->nd", trust, self.slopes[places]) * self.eps[places]
         best = self._steps(places, self.best[places]) - self.middle[places]
-        noise = _NOISE * np.maximum(self.informative[places] / _WARM_ANSWERS, 1) ** -_COOLING
         draws = self.prior.draw(len(rows), varied=True) * (self.eps[places] > 0)
-        heading = unit(best) + _SLOPE * unit(slopes) + noise[:, None] * unit(draws)
+        heading = unit(best) + _SLOPE * unit(slopes) + _NOISE * unit(draws)
         x = self._extreme(rows, heading)
         self.moves[places] = np.where(self._turns_plain(places), _PLAIN, _GUIDED)
         return self._unseen(rows, x)
@@ -100,16 +99,13 @@ class Search:
         logits, steps = answers.floored(reply.logits), self._steps(places, reply.x)
         own = answers.gains(logits, self.ledger.goal[rows], targeted)
         guided, slopes = gains_and_slopes(self.guides, self.group, rows, reply.x)
-        gains, weighted = (
-            np.column_stack([own, np.nan_to_num(guided)]),
-            self.prior.covariance_times(steps),
-        )
+        gains = np.column_stack([own, np.nan_to_num(guided)])
+        weighted = self.prior.covariance_times(steps)
         for i, place in enumerate(places):
             belief = self.beliefs[place]
             if belief.count > 1:
                 change, move = own[i] - belief.best_gain, self.moves[place]
                 self.progress[place, move] = _MEMORY * self.progress[place, move] + max(change, 0)
-                self.informative[place] += change != 0
             belief.add(steps[i], weighted[i], gains[i], logits[i, self.watched[place]])
             belief.solve()
             belief.note_surprise()
@@ -124,13 +120,10 @@ class Search:
         """The trust in each guide, and the slope that the targets' own answers add to theirs."""
         beliefs = [self.beliefs[place] for place in places]
         trust = trust_in_guides(beliefs).astype(np.float32)
-        missed = np.array(
-            [b.unexplained(weights) for b, weights in zip(beliefs, trust, strict=True)]
-        )
+        missed = np.array(list(map(Belief.unexplained, beliefs, trust)))
         earlier = trust[:, -1:] * np.array([belief.earlier for belief in beliefs])
-        return trust[:, :-1], (self.prior.covariance_times(missed) + earlier) * (
-            self.eps[places] > 0
-        )
+        slopes = self.prior.covariance_times(missed) + earlier
+        return trust[:, :-1], slopes * (self.eps[places] > 0)
 
     def _teach_prior(self, beliefs: list[Belief]) -> None:
         evidence = [pair for b in beliefs if (pair := b.evidence(self.prior.random)) is not None]
@@ -171,9 +164,8 @@ class Search:
 
     def _steps(self, places: np.ndarray, x: np.ndarray) -> np.ndarray:
         changes = (x - self.ledger.x[self.group.rows[places]]).reshape(len(x), -1)
-        return np.divide(
-            changes, self.eps[places], np.zeros_like(changes), where=self.eps[places] > 0
-        )
+        eps = self.eps[places]
+        return np.divide(changes, eps, np.zeros_like(changes), where=eps > 0)
 
     def _places(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.group.rows, rows)
@@ -192,9 +184,8 @@ def _attack(problem: Problem, best: Array, attack: PGD, slopes: Array) -> Array:
     slopes = slopes / per_row(jnp.maximum(problem.threat.radius(x), 1e-20), x)
 
     def score(x_adv: Array) -> tuple[Array, Array]:
+        gain = guided(x_adv)[0] + flat_rows(slopes * (x_adv - x)).sum(axis=1)
         # That the guides are fooled is no reason to prefer a point.
-        return guided(x_adv)[0] + flat_rows(slopes * (x_adv - x)).sum(axis=1), jnp.zeros(
-            len(x), bool
-        )
+        return gain, jnp.zeros(len(x), bool)
 
     return attack.maximise(score, x, problem.threat, problem.keys).x

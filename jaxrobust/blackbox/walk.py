@@ -33,6 +33,7 @@ _RADIUS_STEP, _HURRY, _STREAK_MEMORY = 0.06, 8, 0.8
 _LEAST_TRUST, _TRUST_GAIN, _TRUST_MEMORY, _SLOPES_EVERY = 0.1, 2.0, 0.9, 4
 # Tilts favour places that the perturbation already uses, by this power of its blurred energy.
 _FOCUS, _FOCUS_BLUR, _FOCUS_FLOOR, _FOCUS_EVERY = 0.3, 1 / 20, 0.1, 16
+# The prior learns this often, at this rate, and then the evidence fades by this factor.
 _LESSON_EVERY, _LESSON_RATE, _LESSON_MEMORY = 50, 1.0, 0.5
 
 
