@@ -70,6 +70,7 @@ class Transfer:
             ledger.ask(group.rows, x, partial(expected, ensemble(models), ledger))
 
     def candidates(self, group: Group, rows: np.ndarray, models: Sequence[Model]) -> np.ndarray:
+        """Also the first queries of `Shared`, if there are surrogates."""
         return group.propose(_climb, rows, ensemble(models), self)
 
 
