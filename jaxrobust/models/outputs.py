@@ -50,7 +50,7 @@ def are_top_few(returned: Any) -> bool:
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         return False
     first, second = (tuple(getattr(part, "shape", ())) for part in returned)
-    if first != second or len(first) != 2 or first[1] == 1:
+    if first != second or len(first) != 2 or (first[1] or 1) == 1:
         return False
     return sum("int" in str(part.dtype) for part in returned) == 1
 
