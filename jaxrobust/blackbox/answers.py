@@ -85,10 +85,8 @@ class Reader:
         highest = max(max(row, default=0) for row in rows)
         # One spare class stands for all that were never named.
         self._make_room(highest + 1 if self.is_known else highest + 2)
-        values, shown = (
-            np.zeros((len(rows), self.classes)),
-            np.zeros((len(rows), self.classes), bool),
-        )
+        values = np.zeros((len(rows), self.classes))
+        shown = np.zeros(values.shape, bool)
         for index, row in enumerate(rows):
             values[index, list(row)], shown[index, list(row)] = list(row.values()), True
         if self.outputs == "auto":

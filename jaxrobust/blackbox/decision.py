@@ -112,7 +112,7 @@ class _Attack:
         )
         self.prior = Prior(ledger.x, self.student.random)
         self.closing = min(int(_CLOSING * ledger.budget), _MOST_CLOSING)
-        self._learn()
+        self.student.learn(_TRAIN_STEPS)
 
     @property
     def guides(self) -> tuple[Model, ...]:
@@ -126,7 +126,7 @@ class _Attack:
         last = ledger.terms.max_queries - self.closing
         while len(places := np.flatnonzero(ledger.queries[walk.rows] < last)):
             if walk.steps in _LESSONS_AT:
-                self._learn()
+                self.student.learn(_TRAIN_STEPS)
             reply = walk.step(places, self.guides)
             if walk.steps <= max(_LESSONS_AT):
                 self._remember(walk.rows[places], reply)
@@ -168,9 +168,7 @@ class _Attack:
         x = self.ledger.x[[row]]
         threat = self.ledger.threat.take(np.array([row]), self.ledger.x.shape)
         reach = np.minimum(np.asarray(threat.eps_for(x)), threat.upper - threat.lower)
-        return np.where(np.isfinite(reach), reach, np.maximum(np.abs(x), 1)).ravel() * np.ones(
-            x.size
-        )
+        return np.where(np.isfinite(reach), reach, np.maximum(np.abs(x), 1)).ravel()
 
     def _useful(self, row: int) -> np.ndarray:
         """The known inputs whose labels would do for this target, nearest first."""
@@ -182,7 +180,7 @@ class _Attack:
     def _close(self, walk: Walk) -> None:
         ledger, searches = self.ledger, dict[int, LineSearch]()
         for place, row in enumerate(walk.rows.tolist()):
-            outer = walk.end(place)._replace(radius=float(ledger.nearest[row]))
+            outer = Probe(walk.heading(place), float(ledger.nearest[row]))
             searches[row] = closing(outer, self.closing)
         for _ in run_searches(ledger, searches, spare=1):
             pass
@@ -196,10 +194,6 @@ class _Attack:
 
     def _remember(self, rows: np.ndarray, reply: Reply) -> None:
         self.student.add_answers(rows, reply.x, _labels_only(reply).logits)
-
-    def _learn(self) -> None:
-        self.student.learn(_TRAIN_STEPS)
-        self.ledger.students[:] = [self.student.state.net]
 
 
 def _labels_only(reply: Reply) -> Reply:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrobust.attacks import Problem
 from jaxrobust.blackbox.ledger import Ledger, repeats
-from jaxrobust.core.rows import example_keys, padded, round_up
+from jaxrobust.core.rows import example_keys, padded, round_up, take_rows
 
 GROUP_SIZE = 128
 """Targets whose candidates are found together. More would only take more memory."""
@@ -43,18 +43,14 @@ class Group:
         teacher only ever sees feasible points. Each entry of `rows` has its own key, fresh for the
         query that it would be.
         """
-        counts = self.ledger.queries[rows] + repeats(rows)
-        best = self.ledger.best[rows] if best is None else best
-        full, counts, best, each = padded((rows, counts, best, tuple(each)), self.size)
-        draws = self.ledger.key, full, counts
-        found = _propose(fn, model, self.data(full), draws, best, (*shared, *each))
-        return np.asarray(found.block_until_ready())[: len(rows)]
-
-    def data(self, rows: np.ndarray) -> tuple[Any, ...]:
-        """The fields of a `Problem` from `x` to `threat`."""
         ledger = self.ledger
-        target = None if ledger.target is None else ledger.target[rows]
-        return ledger.x[rows], ledger.y[rows], target, ledger.threat.take(rows, ledger.x.shape)
+        counts = ledger.queries[rows] + repeats(rows)
+        best = ledger.best[rows] if best is None else best
+        full, counts, best, each = padded((rows, counts, best, tuple(each)), self.size)
+        target = None if ledger.target is None else ledger.target[full]
+        data = ledger.x[full], ledger.y[full], target, ledger.threat.take(full, ledger.x.shape)
+        found = _propose(fn, model, data, (ledger.key, full, counts), best, (*shared, *each))
+        return np.asarray(found.block_until_ready())[: len(rows)]
 
 
 def groups(ledger: Ledger, most: int = GROUP_SIZE) -> Iterator[Group]:
@@ -62,6 +58,13 @@ def groups(ledger: Ledger, most: int = GROUP_SIZE) -> Iterator[Group]:
     rows = np.flatnonzero(ledger.attacked)
     parts = np.array_split(rows, -(-len(rows) // most)) if len(rows) else []
     return (Group(ledger, part, min(round_up(len(parts[0]), _GRAIN), most)) for part in parts)
+
+
+def in_fixed_batches(fn: Callable[..., Array], size: int, *arrays: np.ndarray) -> np.ndarray:
+    """Unlike `map_batches`, on this process alone, since each makes its own queries."""
+    count = len(arrays[0])
+    parts = (take_rows(arrays, slice(start, start + size)) for start in range(0, count, size))
+    return np.concatenate([fn(*padded(part, size)) for part in parts])[:count]
 
 
 @jax.jit(static_argnums=0)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Integer
 
 from jaxrobust.errors import InputError, refusing
-from jaxrobust.runtime.files import PathLike, check_writable
+from jaxrobust.runtime.files import PathLike, check_is_file, check_version, check_writable
 
 VERSION = 1
 HOLDOUT = -1
@@ -46,8 +46,7 @@ class LoggedQueries:
 def read_log(path: PathLike) -> LoggedQueries:
     """Read the file that an attack's `log=` wrote, once the run has ended or been killed."""
     path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+    check_is_file(path)
     with _guarded(path), closing(sqlite3.connect(path, timeout=0)) as database:
         shape = _run_of(database, path)[0]
         rows = database.execute(
@@ -127,11 +126,7 @@ def _run_of(database: sqlite3.Connection, path: Path) -> tuple[tuple[int, ...], 
     if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION,):
         raise InputError(f"{path} is not a jaxrobust query log")
     (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to {VERSION}: "
-            "upgrade jaxrobust"
-        )
+    check_version(path, version, VERSION)
     shape, identity, max_queries = database.execute("SELECT * FROM run").fetchone()
     return tuple(json.loads(shape)), json.loads(identity), max_queries
 

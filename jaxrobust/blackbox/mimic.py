@@ -109,6 +109,8 @@ def transfer_attack(
     threat: Threat,
     holdout: HoldoutLike | None = None,
     seed: int = 0,
+    *,
+    surrogates: Surrogates | None = None,
     **options: Any,
 ) -> QueryResult:
     """Send one example for each target, made on `surrogates` or on a student distilled once.
@@ -122,4 +124,5 @@ def transfer_attack(
         >>> jrb.blackbox.transfer_attack(teacher, x, y, jrb.Linf(0.1), surrogates=similar).success
         array([ True, False])
     """
-    return model_mimic(teacher, x, y, threat, holdout, 2, seed, **{"method": Transfer(), **options})
+    options = {"method": Transfer(), "surrogates": surrogates, **options}
+    return model_mimic(teacher, x, y, threat, holdout, 2, seed, **options)

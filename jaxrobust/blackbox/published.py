@@ -57,10 +57,8 @@ class Published:
         for row in np.flatnonzero(ledger.attacked).tolist():
             data, net = start.data([row]), start.net
             net = DenseStudent(*data, nnx.Rngs(ledger.terms.seed)) if net is None else net
-            student, group = (
-                Student(net, *data, budget),
-                Group(ledger, np.array([row]), self.candidates),
-            )
+            student = Student(net, *data, budget)
+            group = Group(ledger, np.array([row]), self.candidates)
             for spent in range(0, budget, self.candidates):
                 student.restart()
                 key = jax.random.fold_in(ledger.key, len(ledger.x) + spent)

@@ -7,15 +7,13 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.attacks.base import feasible
-from jaxrobust.blackbox.groups import GROUP_SIZE
+from jaxrobust.blackbox.groups import GROUP_SIZE, in_fixed_batches
 from jaxrobust.blackbox.ledger import Expectation, Find, Ledger, Reply
 from jaxrobust.blackbox.results import DecisionResult
-from jaxrobust.core.rows import padded
+from jaxrobust.core.rows import per_row
 from jaxrobust.runtime.batching import choose_batch_size
 from jaxrobust.threats import Threat
-
-FAR = 1e15
-"""Stands in for no limit on a radius, and is small enough to square in float32."""
+from jaxrobust.threats.base import FAR
 
 
 class NearestLedger(Ledger):
@@ -58,7 +56,7 @@ class NearestLedger(Ledger):
         """Where these fooled the teacher, they are the result, even if something was nearer."""
         fooled, lengths = self.fooled(rows, reply.predicted), self.lengths(rows, reply.x)
         for i in np.flatnonzero(fooled & (lengths <= self.cap[rows])):
-            self._record(rows[i], reply.x[i], lengths[i], self.queries[rows[i]])
+            self._record(rows[i], reply.x[i], lengths[i])
 
     def result(self, *, complete: bool = True) -> DecisionResult:
         fields = vars(super().result(complete=complete))
@@ -75,26 +73,24 @@ class NearestLedger(Ledger):
             rows, x = rows[fooled], reply.x[fooled]
             for row, point, length in zip(rows, x, self.lengths(rows, x), strict=True):
                 if length < self.nearest[row]:
-                    self._record(row, point, length, self.queries[row])
+                    self._record(row, point, length)
 
-    def _record(self, row: int, x: np.ndarray, length: float, queries: int) -> None:
+    def _record(self, row: int, x: np.ndarray, length: float) -> None:
         self.nearest[row], self.nearest_x[row] = length, x
-        self.improvements[row].append((queries, length))
+        self.improvements[row].append((self.queries[row], length))
         if length <= self.cap[row]:
             self.best[row], self.success[row], self.found[row] = x, True, [Find(x.copy())]
 
     def _at_fixed_size(self, fn: Any, rows: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
-        results = []
-        for start in range(0, len(rows), self.size):
-            part = [a[start : start + self.size] for a in (rows, *arrays)]
-            full, *rest = padded(part, self.size)
-            results.append(fn(self.unit_threat.take(full, self.x.shape), self.x[full], *rest))
-        return np.concatenate(results)[: len(rows)]
+        def run(rows: np.ndarray, *arrays: np.ndarray) -> Array:
+            return fn(self.unit_threat.take(rows, self.x.shape), self.x[rows], *arrays)
+
+        return in_fixed_batches(run, self.size, rows, *arrays)
 
 
 @jax.jit
 def _within(unit: Threat, x: Array, changes: Array, radii: Array) -> Array:
-    eps = unit.eps_for(x) * radii.reshape(-1, *[1] * (x.ndim - 1))
+    eps = unit.eps_for(x) * per_row(radii, x)
     return feasible(x + changes, x, unit.with_eps(eps).aligned(x.shape))
 
 

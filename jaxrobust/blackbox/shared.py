@@ -60,7 +60,6 @@ class Shared:
             search = Search(group, start.clean, (student.model, *start.surrogates), prior)
             while len(rows := ledger.open_rows(group.rows)):
                 student.learn(self.train_steps)
-                ledger.students[:] = [student.state.net]
                 search.refresh(rows, (student.model, *start.surrogates))
                 rows, x, logits = self._round(search, student, start)
                 sample = evenly_spaced(student.size, _DIAGNOSED)

@@ -45,7 +45,7 @@ class SharedStudent(Student):
         net = SmoothStudent(x, logits, nnx.Rngs(seed)) if start.net is None else start.net
         super().__init__(net, x, logits, len(ledger.x) * each)
         self.rate, self.decay = (_OWN_RATE, _OWN_DECAY) if is_own else (LEARNING_RATE, 0.0)
-        self.objective, self.key = Recipe(objective).objective, ledger.key
+        self.ledger, self.objective = ledger, Recipe(objective).objective
         self.random = np.random.default_rng(seed)
         # The target that each row is about. A hold-out input is alone in its cluster.
         self.owners = np.zeros(len(self.x), int)
@@ -60,10 +60,12 @@ class SharedStudent(Student):
         variation = float(_variation(logits[clusters[:_CLUSTERS].reshape(-1, _CLUSTER_SIZE)]))
         weight = logits[: self.kept].var(axis=1).mean() / variation if variation else 0.0
         recipe, state = Recipe(SlopeMatching(self.objective, jnp.float32(weight))), self.state
+        key = self.ledger.key
         for step, rows in enumerate(np.hstack([singles, clusters.reshape(steps, -1)])):
             rate = self.rate * min(1.0, 2 * (1 - step / steps))
-            state = _step(state, recipe, self.x[rows], logits[rows], self.key, rate, self.decay)
+            state = _step(state, recipe, self.x[rows], logits[rows], key, rate, self.decay)
         self.adopt(state)
+        self.ledger.students[:] = [state.net]
 
     def _draw(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         # Most singles come from the first data, which the queries would soon outnumber.

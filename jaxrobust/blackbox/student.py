@@ -1,6 +1,5 @@
 """A student and its data. All shapes are fixed at the start, so rounds never recompile."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +13,11 @@ from scipy import special
 
 from jaxrobust.blackbox.answers import with_classes
 from jaxrobust.blackbox.architectures import finite_by_row
+from jaxrobust.blackbox.groups import in_fixed_batches
 from jaxrobust.blackbox.ledger import Ledger, Reply
 from jaxrobust.blackbox.results import Diagnostics
-from jaxrobust.core.rows import padded, round_up
 from jaxrobust.errors import InputError
-from jaxrobust.models import NO_CLASS, Model, as_model
+from jaxrobust.models import NO_CLASS, Model, as_model, jitted_logits
 from jaxrobust.runtime import check_model
 from jaxrobust.training import Objective, Recipe, TrainState, train_step
 
@@ -113,7 +112,8 @@ class Student:
         targets, places = np.unique(rows, return_inverse=True)
         on_clean = np.subtract(*compare(clean.x[targets], clean.logits[targets]))[places]
         change = np.subtract(*on_new) - on_clean
-        moved = _in_fixed_batches(partial(_norm, ledger.threat.with_eps(1)), x - ledger.x[rows])
+        norm = partial(_norm, ledger.threat.with_eps(1))
+        moved = in_fixed_batches(norm, _PREDICTED_AT_ONCE, x - ledger.x[rows])
         slopes = np.abs(change[moved > 0]).max(axis=1) / moved[moved > 0]
         return Diagnostics(
             targets=tuple(targets.tolist()),
@@ -125,7 +125,7 @@ class Student:
 
 
 def logits_of(model: Model, x: np.ndarray) -> np.ndarray:
-    return _in_fixed_batches(partial(_call, model), x)
+    return in_fixed_batches(partial(jitted_logits, model), _PREDICTED_AT_ONCE, x)
 
 
 def expected(model: Model, ledger: Ledger, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
@@ -142,15 +142,7 @@ def at_rate(state: TrainState, rate: Any, decay: Any = 0.0) -> TrainState:
     return state
 
 
-_call = jax.jit(lambda model, x: model(x))
 _norm = jax.jit(lambda threat, delta: threat.norm(delta))
-
-
-def _in_fixed_batches(fn: Callable[[Any], Array], x: np.ndarray) -> np.ndarray:
-    """On this process alone, since each makes its own queries."""
-    size = _PREDICTED_AT_ONCE
-    batches = padded(x, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
-    return np.concatenate([fn(batch) for batch in batches])[: len(x)]
 
 
 @jax.jit

@@ -63,7 +63,6 @@ class Transfer:
         if len(start.holdout.x) or start.net is not None or not models:
             student = SharedStudent(ledger, start, LogitMatching(), 0)
             student.learn(_TRAIN_STEPS)
-            ledger.students.append(student.state.net)
             models = (student.model, *models)
         for group in groups(ledger):
             x = self.candidates(group, group.rows, models)

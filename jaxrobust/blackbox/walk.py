@@ -65,10 +65,10 @@ class Walk:
         # The sum of tilts by their answers, and by random signs.
         self.evidence = np.zeros((2, *directions.shape), np.float32)
 
-    def end(self, place: int) -> Probe:
+    def heading(self, place: int) -> np.ndarray:
         """The direction as it stands, with no tilt."""
         length = OVERSHOOT * self.stretch[place] * self.radii[place]
-        return Probe(np.float32(length) * self.directions[place], self.radii[place])
+        return np.float32(length) * self.directions[place]
 
     def step(self, places: np.ndarray, guides: Sequence[Model]) -> Reply:
         self._recall_strays(places)

@@ -42,10 +42,7 @@ def run(command: options.Mimic) -> None:
     if command.holdout is not None or _learns_from_holdout(command):
         given["holdout"] = _holdout(command, index, model)
     if command.surrogates:
-        surrogates = [_surrogate(command, source) for source in command.surrogates]
-        if command.method == "square":
-            raise InputError("--surrogates does not apply to square")
-        attack = partial(attack, surrogates=surrogates)
+        given["surrogates"] = [_surrogate(command, source) for source in command.surrogates]
     try:
         result = common.build(command.method, attack, **given)
     except (JaxRobustError, Interrupted) as stop:

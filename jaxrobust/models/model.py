@@ -74,7 +74,9 @@ def exact_logits(model: Model, x: Array) -> Array:
         return model(x)
 
 
-jitted_logits = jax.jit(Model.__call__)
+@jax.jit
+def jitted_logits(model: Model, x: Array) -> Array:
+    return model(x)
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,22 @@ def write_atomically(path: PathLike, content: bytes, *, overwrite: bool) -> None
         partial.unlink(missing_ok=True)
 
 
-def read_metadata(path: Path, key: str, latest_version: int, kind: str) -> dict[str, Any]:
-    """The versioned JSON that a safetensors file keeps under `key`."""
+def check_is_file(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+
+
+def check_version(path: Path, version: int, latest_version: int) -> None:
+    if version > latest_version:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{latest_version}: upgrade jaxrobust"
+        )
+
+
+def read_metadata(path: Path, key: str, latest_version: int, kind: str) -> dict[str, Any]:
+    """The versioned JSON that a safetensors file keeps under `key`."""
+    check_is_file(path)
     problem = f"{path} is truncated, or is not a safetensors file:"
     with refusing(problem, SafetensorError), safe_open(path, "numpy") as file:
         header = file.metadata() or {}
@@ -114,10 +126,5 @@ def read_metadata(path: Path, key: str, latest_version: int, kind: str) -> dict[
         raise InputError(f"{path} is a safetensors file, but not a jaxrobust {kind}")
     with refusing(f"{path} has damaged metadata", ValueError, KeyError, TypeError):
         metadata = json.loads(header[key])
-        newer = metadata["version"] > latest_version
-    if newer:
-        raise InputError(
-            f"{path} has format version {metadata['version']}, and this release reads up to "
-            f"{latest_version}: upgrade jaxrobust"
-        )
+        check_version(path, metadata["version"], latest_version)
     return metadata

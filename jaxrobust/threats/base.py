@@ -24,7 +24,7 @@ T = TypeVar("T")
 _SHAPING = {"project", "eps_for", "room", "clip"}
 _CLAIMS = "limits", "worst_drop", "ball_drop", "l2_radius", "l1_radius", "extreme", "evened"
 # Stands in for no limit, and is small enough to square in float32.
-_FAR = 1e15
+FAR = 1e15
 
 
 class Threat(ABC):
@@ -139,7 +139,7 @@ class Threat(ABC):
 
     def reach(self, x: Inputs) -> PerExample:
         """The distance to the farthest corner of the box; huge but finite without one."""
-        return self.norm(jnp.minimum(jnp.maximum(self.upper - x, x - self.lower), _FAR))
+        return self.norm(jnp.minimum(jnp.maximum(self.upper - x, x - self.lower), FAR))
 
     def unit(self, direction: Inputs) -> Inputs:
         """Scale each row to length 1; a zero row stays zero."""
@@ -165,7 +165,7 @@ class Threat(ABC):
     def extreme(self, gradient: Inputs, x: Inputs) -> Inputs:
         """An allowed point far along `gradient`; for the built-in threats, the farthest."""
         # Without `limits`, so that bounds can hold those against the result.
-        corner = x + jnp.sign(gradient) * jnp.minimum(Threat.room(self, x, gradient), _FAR)
+        corner = x + jnp.sign(gradient) * jnp.minimum(Threat.room(self, x, gradient), FAR)
         return jnp.clip(self.project(corner, x), *self.bounds)
 
     def limits(self, x: Inputs) -> Float[Array, "#batch *#features"]:
