@@ -21,6 +21,7 @@ from .errors import TrainingDiverged as TrainingDiverged
 from .errors import UnsupportedOperation as UnsupportedOperation
 from .io.data import load_data as load_data
 from .io.data import load_dataset as load_dataset
+from .io.data import open_data as open_data
 from .io.dataset import Dataset as Dataset
 from .io.models import load_model as load_model
 from .io.models import load_net as load_net

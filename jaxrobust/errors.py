@@ -92,6 +92,11 @@ def check_positive(name: str, value: object, *, zero: bool = False) -> None:
         raise InputError(f"{name} must be a finite number, {wanted}, got {value!r}")
 
 
+def check_share(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise InputError(f"{name} must be at least 0 and below 1, got {value!r}")
+
+
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.shapes import Labels, Logits, PerExample, Scalar
+from jaxrobust.core.shapes import Labels, Logits, PerExample, Scalar, Targets
 
 Loss = Callable[[Logits, Labels], PerExample]
 """What attacks take as `loss`: from logits and labels to a value for each example."""
@@ -35,8 +35,11 @@ def log_odds(logits: Logits, labels: Labels) -> PerExample:
     return jax.nn.logsumexp(others, axis=1) - own
 
 
-def cross_entropy(logits: Logits, labels: Labels) -> PerExample:
-    """`-log p`, for the label's probability p."""
+def cross_entropy(logits: Logits, labels: Targets) -> PerExample:
+    """`-log p`, for the label's probability p. For soft labels, its mean under them."""
+    if jnp.ndim(labels) == 2:
+        chex.assert_equal_shape([logits, labels])
+        return -jnp.sum(labels * jnp.where(labels > 0, jax.nn.log_softmax(logits), 0.0), axis=1)
     return jax.nn.softplus(log_odds(logits, labels))
 
 

@@ -26,6 +26,7 @@ _PAIRS = {
     "hard swish": (jax.nn.hard_swish, lambda x: x * np.clip(x + 3, 0, 6) / 6),
     "mish": (jax.nn.mish, lambda x: x * np.tanh(np.logaddexp(x, 0))),
     "soft sign": (jax.nn.soft_sign, lambda x: x / (1 + np.abs(x))),
+    "sign": (lambda x: x + jnp.sign(x - 0.3), lambda x: x + np.sign(x - 0.3)),
     "leaky relu": (jax.nn.leaky_relu, lambda x: np.maximum(x, 0.01 * x)),
     "threshold": (lambda x: jnp.where(x > 0.5, x, 0.25), lambda x: np.where(x > 0.5, x, 0.25)),
 }

@@ -121,6 +121,8 @@ def _exceeds(a: Strip, b: Strip) -> Truth:
 def _differs(a: Strip, b: Strip) -> Truth:
     if a is b:  # The test for NaN.
         return Truth(~np.isfinite(a.magnitude), np.True_)
+    if np.ndim(b.centre) == 0 and np.isinf(b.centre) and np.isnan(b.error):  # That for infinity.
+        return Truth(np.True_, ~np.less(a.magnitude, LARGEST))
     return Truth(np.True_, np.logical_and(*_exceeds(a, b)))
 
 
@@ -141,6 +143,11 @@ def _smaller(a: Strip, b: Strip) -> Strip:
     return _choice(_exceeds(a, b), a, b)
 
 
+def _sign(a: Strip) -> Strip:
+    found = _choice(_exceeds(a, Strip(0.0)), Strip(-1.0), Strip(1.0))
+    return found._replace(error=np.where(np.isfinite(a.magnitude), found.error, np.inf))
+
+
 _FUNCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "exp": (np.exp, np.exp),
     "exp2": (np.exp2, lambda z: np.log(2) * np.exp2(z)),
@@ -155,6 +162,7 @@ _FUNCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 BENDS: dict[str, Callable[..., Strip]] = {
     **{name: partial(_smooth, name, *pair) for name, pair in _FUNCTIONS.items()},
+    "sign": _sign,
     "integer_pow": _power,
     "pow": _general_power,
     "square": partial(_power, y=2),

@@ -26,21 +26,46 @@ class Interval(NamedTuple):
     """At the input, the clean one. After an activation it is the lower end, which saves a pass."""
     radius: Any = None
     """While values are only a rescaled input: an L2 bound on their distance from `anchor`."""
+    halves: tuple[Array, Array] | None = None
+    """The centre and half the width, where known. The next affine layer then needs no ends."""
+
+    def centred(self) -> tuple[Array, Array]:
+        return self.halves or (self.lower / 2 + self.upper / 2, (self.upper - self.lower) / 2)
+
+
+class Ranges(NamedTuple):
+    """What intervals find for a batch. Each range is a pair (lower, upper)."""
+
+    leads: Array
+    """Each label's least lead over each class, and 0 over itself."""
+    input: tuple[Array, Array]
+    relus: list[tuple[Array, Array]]
+    """Of what enters each ReLU."""
 
 
 def interval_margins(model: Model, x: Array, y: Array, threat: Threat) -> Array:
     """Each label's least lead over each class, and infinity for the label itself."""
+    return over_rivals(interval_ranges(model, x, y, threat).leads, y)
+
+
+def over_rivals(leads: Array, y: Array) -> Array:
+    return jnp.where(y[:, None] == jnp.arange(leads.shape[1]), jnp.inf, leads)
+
+
+def interval_ranges(model: Model, x: Array, y: Array, threat: Threat) -> Ranges:
     head = heads.read_head(model.apply, model.params, x[:1])
     layers = read_layers(head, model.params, x[:1], rounding=False)
     classes = jnp.eye(layers[-1].shape[1], dtype=jnp.float32)
+    relus = [one for one in layers if isinstance(one, Maximum) and len(one.inputs) == 1]
 
-    def margins(x: Array, y: Array, threat: Threat) -> Array:
+    def ranges(x: Array, y: Array, threat: Threat) -> Ranges:
         x, threat = jax.tree.map(lambda part: part[None], (x, threat))
         known = _intervals(layers, x, threat)
         leads = jax.vmap(lambda on: _lowest(known, on[None], threat))(classes[y] - classes)
-        return jnp.where(classes[y] > 0, jnp.inf, leads)
+        leads = jnp.where(classes[y] > 0, 0.0, leads)
+        return Ranges(leads, known[layers[0]][:2], [known[one.inputs[0]][:2] for one in relus])
 
-    return jax.vmap(margins)(x, y, threat.take(np.arange(len(x)), x.shape))
+    return jax.vmap(ranges)(x, y, threat.take(np.arange(len(x)), x.shape))
 
 
 def curve_points(layer: Curve, lower: Array, upper: Array) -> tuple[Array, Array]:
@@ -75,14 +100,14 @@ def _intervals(layers: list[Layer], x: Array, threat: Threat) -> dict[Layer, Int
 
 def _affine(layer: Affine, inputs: list[Interval]) -> Interval:
     anchor = layer.apply(*(i.anchor for i in inputs))
-    centre = layer.apply(*(i.lower / 2 + i.upper / 2 for i in inputs))
-    spread = layer.absolute(*((i.upper - i.lower) / 2 for i in inputs))
+    centres, spreads = zip(*(i.centred() for i in inputs), strict=True)
+    centre, spread = layer.apply(*centres), layer.absolute(*spreads)
     lower, upper, radius = centre - spread, centre + spread, inputs[0].radius
     if radius is not None and layer.row_norms is not None:
         reach = radius * layer.row_norms()
-        lower, upper = jnp.fmax(lower, anchor - reach), jnp.fmin(upper, anchor + reach)
-    keeps_radius = radius is not None and layer.stretch is not None
-    return Interval(lower, upper, anchor, radius * layer.stretch if keeps_radius else None)
+        return Interval(jnp.fmax(lower, anchor - reach), jnp.fmin(upper, anchor + reach), anchor)
+    radius = None if radius is None or layer.stretch is None else radius * layer.stretch
+    return Interval(lower, upper, anchor, radius, (centre, spread))
 
 
 def _lowest(known: dict[Layer, Interval], weights: Array, threat: Threat) -> Array:

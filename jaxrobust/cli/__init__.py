@@ -10,7 +10,8 @@ from typing import Any
 import tyro
 
 from jaxrobust import __version__
-from jaxrobust.cli.options import COMMANDS, Audit, Cluster
+from jaxrobust.cli.options import COMMANDS, Audit, Cluster, Train
+from jaxrobust.cli.recipes import RECIPES
 from jaxrobust.cli.signals import INTERRUPTED, interruptible
 from jaxrobust.errors import JaxRobustError
 
@@ -39,13 +40,10 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         print(f"jaxrobust {__version__}")
         return 0
-    options = tyro.extras.subcommand_cli_from_dict(
-        COMMANDS,
-        prog="jaxrobust",
-        description="Attack, harden and certify classifiers.",
-        args=arguments or ["--help"],
-        config=(tyro.conf.FlagCreatePairsOff,),
-    )
+    options = _parsed(arguments or ["--help"])
+    if isinstance(options, Train) and options.recipe is not None:
+        # The last of two values counts, so the user's come last.
+        options = _parsed(["train", *RECIPES[options.recipe].split(), *arguments[1:]])
     if (
         isinstance(options, Cluster)
         and (options.coordinator, options.processes, options.process) != (None,) * 3
@@ -54,6 +52,16 @@ def _dispatch(arguments: list[str]) -> int:
 
         return run_in_cluster(options, _run)
     return _run(options)
+
+
+def _parsed(arguments: list[str]) -> Any:
+    return tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="jaxrobust",
+        description="Attack, harden and certify classifiers.",
+        args=arguments,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
 
 
 def _run(options: Any) -> int:

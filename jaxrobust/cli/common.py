@@ -21,6 +21,12 @@ from jaxrobust.errors import InputError, Interrupted, check_choice, refusing
 from jaxrobust.runtime import write_atomically
 
 _ONLY_IN_JSON = "features", "eps_unit", "measures"
+_TRANSFORM_FORMS: dict[str, tuple[type, str]] = {
+    "noise": (float, "=NUMBER"),
+    "crop": (int, "=PIXELS"),
+    "cutout": (int, "=PIXELS"),
+    "flip": (int, " alone"),
+}
 
 
 def named(source: Any, *names: str) -> dict[str, Any]:
@@ -37,14 +43,15 @@ def build(name: str, factory: Callable[..., Any], **settings: Any) -> Any:
 
 
 def parse_transform(words: Sequence[str]) -> transforms.Transform | None:
-    """From words such as rotation=10 or scale=0.9:1.2."""
+    """From words such as rotation=10, scale=0.9:1.2 or flip."""
     parts = []
     for word in words:
         name, _, values = word.partition("=")
         check_choice("a transformation", name, tuple(transforms.BY_NAME))
-        with refusing(f"cannot read {word}: write {name}=NUMBER or a range, LOW:HIGH", ValueError):
-            numbers = [float(value) for value in values.split(":", 0 if name == "noise" else 1)]
-        parts.append(transforms.BY_NAME[name](*numbers))
+        number, form = _TRANSFORM_FORMS.get(name, (float, "=NUMBER or a range, LOW:HIGH"))
+        with refusing(f"cannot read {word}: write {name}{form}", ValueError, TypeError):
+            numbers = map(number, values.split(":") if values else ())
+            parts.append(transforms.BY_NAME[name](*numbers))
     return transforms.Compose(*parts) if parts else None
 
 
@@ -64,7 +71,7 @@ def finish_evaluation(
     if command.out is not None:
         save_arrays(command.out, {**rows, **mark(labelled)}, overwrite=command.overwrite)
     if command.json:
-        print(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
+        print_json(summary)
     else:
         shown = [(name, value) for name, value in summary.items() if name not in _ONLY_IN_JSON]
         print_table((), [(name.replace("_", " "), _show(name, value)) for name, value in shown])
@@ -104,6 +111,11 @@ def save_arrays(
     content = io.BytesIO()
     (np.savez if quickly else np.savez_compressed)(content, allow_pickle=False, **arrays)
     write_atomically(path, content.getvalue(), overwrite=overwrite)
+
+
+def print_json(value: Any) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from jaxrobust.cli.recipes import RECIPES
+
 
 class Typed(float):
     """A number or a fraction, which prints as it was typed."""
@@ -48,6 +50,9 @@ Numbers = Annotated[
         str_from_instance=lambda values: [",".join(map(str, values))],
     ),
 ]
+
+
+Recipe: Any = Literal[tuple(RECIPES)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +140,7 @@ class Evaluation(Common):
 
 @dataclass(frozen=True, kw_only=True)
 class Demo:
-    """Train a network on MNIST, attack it, harden it, attack it blind, and audit it."""
+    """Train networks on MNIST plainly, robustly and for proofs; attack them, and audit them."""
 
     out: Path | None = None
     """The folder for the models, picture and report. By default a new one, jaxrobust-demo."""
@@ -151,30 +156,66 @@ class Train(Cluster, Ball, Common):
 
     out: Path
     """The checkpoint to write. It is updated as training goes."""
-    net: Literal["fc", "cnn", "logistic"] | None = None
-    """The architecture; fc by default."""
+    recipe: Recipe | None = None
+    """A named set of these options. Any that you give as well take its place."""
+    stream: bool = False
+    """Read a folder of images or a tensorflow-datasets name batch by batch, whatever its size."""
+    net: Literal["fc", "cnn", "logistic", "certifiable", "preact-resnet", "wide-resnet"] | None = (
+        None
+    )
+    """The architecture; fc by default, or certifiable for the mixed objective."""
+    net_options: tuple[str, ...] = ()
+    """Its arguments, such as depth=16 width=4 activation=silu, or hidden=512,512."""
     init: Path | None = None
     """Start from this checkpoint's network instead of a new one."""
-    objective: Literal["standard", "pgd", "trades", "fast", "interval"] | None = None
-    """By default pgd if an attack option such as --eps is given, and otherwise standard."""
+    objective: Literal["standard", "pgd", "trades", "fast", "interval", "mixed"] | None = None
+    """By default pgd if an attack option such as --eps is given, and otherwise standard. The last
+    two train a network that can be certified."""
+    also: tuple[str, ...] = ()
+    """Further threats to train against at once, as NORM=EPS: l2=1.5 l1=10."""
+    combine: Literal["worst", "mean"] | None = None
+    """Each example's loss is the worst of the threats' losses, by default, or their mean."""
     steps: int | None = None
-    """Attack steps per batch; 4 by default."""
+    """Attack steps per batch; 4 by default, or 1 for mixed."""
     beta: float | None = None
     """The weight of robustness in trades; 6 by default."""
+    interval_weight: float | None = None
+    """The share of the interval loss in mixed; 0.5 by default."""
     augment: tuple[str, ...] = ()
-    """Random transformations of each batch, as for certify: rotation=10 noise=0.25."""
+    """Random changes to each example: crop=4 flip cutout=16, or as for certify: rotation=10."""
     ramp_epochs: float | None = None
-    """eps grows from 0 over this many epochs: by default one, or half the run for interval."""
+    """eps grows from 0 over this many epochs: by default one, or a third of the run for mixed and
+    half for interval."""
+    validation: str | None = None
+    """Hold out this many examples or this share, or name a split, and keep the best epoch."""
+    validation_eps: Number | None = None
+    """Validate at this eps, if training uses a larger one."""
+    patience: int | None = None
+    """Stop after this many epochs with no better one."""
+    curves: Path | None = None
+    """A PNG file for the curves of loss and accuracy, drawn anew after each epoch."""
     epochs: int = 10
     """Passes over the training split."""
     batch_size: int = 128
     """Examples per step."""
-    learning_rate: float = 2e-3
-    """Adam's starting rate, which decays to 0 along a cosine."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """sgd has Nesterov momentum."""
+    learning_rate: float | None = None
+    """It decays to 0 along a cosine. By default 0.002, or 0.1 for sgd."""
+    clip_norm: float | None = None
+    """Longer gradients are scaled down to this."""
     dropout: float | None = None
     """The share of hidden units to drop; none by default."""
     weight_decay: float = 0.0
     """Times the sum of squared weights, added to the loss."""
+    l1_decay: float = 0.0
+    """The same with absolute values."""
+    ema: float | None = None
+    """Keep a moving average of the weights with this decay, such as 0.995."""
+    weight_perturbation: float | None = None
+    """Take gradients with each kernel moved uphill by this share of its norm, such as 0.005."""
+    label_smoothing: float | None = None
+    """The share of each label to spread over all classes."""
     bfloat16: bool = False
     """Run products and convolutions in bfloat16, for accelerators. Weights stay float32."""
     json: bool = False
@@ -258,7 +299,7 @@ class Certify(Cluster, Evaluation):
     """Use only the first so many examples; evenly spaced ones if the data is sorted by class."""
     transform: tuple[str, ...] = ()
     """Applied in order, such as rotation=10 brightness=-0.1:0.2. Also translation, scale,
-    contrast, gamma, blur and noise."""
+    contrast, gamma, blur, noise, crop, flip and cutout."""
     sigma: Number | None = None
     """Instead of --transform: randomized smoothing with this much Gaussian noise."""
     risk: Number | None = None

@@ -1,26 +1,31 @@
 """`jaxrobust train`."""
 
+import ast
 import dataclasses
-import json
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
 from jaxrobust import training
 from jaxrobust.attacks import PGD
-from jaxrobust.cli import common, inputs, options
+from jaxrobust.cli import common, options
 from jaxrobust.cli.limits import limits_of
-from jaxrobust.errors import InputError, check_count, check_seed
+from jaxrobust.cli.recipes import RECIPES
+from jaxrobust.cli.training_data import TrainingData, read_training_data
+from jaxrobust.errors import InputError, check_choice, check_count, check_seed, refusing
 from jaxrobust.io.dataset import Dataset
 from jaxrobust.io.matching import fit_grey
 from jaxrobust.io.models import load_net
 from jaxrobust.models import as_model
 from jaxrobust.nets import ARCHITECTURES
-from jaxrobust.runtime import accuracy
+from jaxrobust.runtime import accuracy, devices
+from jaxrobust.runtime.files import check_writable
+from jaxrobust.threats import NORMS, Threat
 
 _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
     "standard": training.Standard,
@@ -28,55 +33,148 @@ _OBJECTIVES: dict[str, Callable[..., training.Objective]] = {
     "trades": training.TRADES,
     "fast": training.FastAdversarial,
     "interval": training.IntervalBound,
+    "mixed": training.MixedBound,
 }
+_RAMP_SHARES = {"interval": 1 / 2, "mixed": 1 / 3}
+_PASSED_ON = (
+    *("epochs", "batch_size", "optimizer", "learning_rate", "clip_norm", "patience"),
+    *("weight_decay", "l1_decay", "ema", "weight_perturbation", "label_smoothing"),
+    *("bfloat16", "seed", "resume", "overwrite"),
+)
+_SHOWN = {"accuracy": "clean", "robust_accuracy": "attacked", "interval_accuracy": "intervals"}
 
 
 def run(command: options.Train) -> None:
-    check_seed(command.seed)
-    data = inputs.read_split(command, "train")
-    if data.y is None:
-        raise InputError(f"{command.data} has no labels, and training needs them")
-    objective, start = _objective(command, data), _network(command, data, data.y)
-    x, y = fit_grey(data.x, as_model(start)), data.y
-    ramp = command.epochs / 2 if command.objective == "interval" else min(1, command.epochs / 2)
+    _check(command)
     log = sys.stderr if command.json else sys.stdout
-    settings = common.named(command, "epochs", "batch_size", "learning_rate", "weight_decay")
-    settings |= common.named(command, "bfloat16", "seed", "resume", "overwrite")
-    settings["ramp_epochs"] = ramp if command.ramp_epochs is None else command.ramp_epochs
+    if command.recipe is not None:
+        print("The recipe is:", *RECIPES[command.recipe].split(), file=log)
+    data = read_training_data(command)
+    objective, start = _objective(command, data.examples), _network(command, data)
+    x, y = fit_grey(data.examples.x, as_model(start)), data.examples.y
+    settings = common.named(command, *_PASSED_ON)
+    settings["ramp_epochs"] = _ramp_epochs(command)
     settings["augment"] = common.parse_transform(command.augment)
-    settings["on_epoch"] = lambda epoch, loss, _: tqdm.write(f"epoch {epoch}: loss {loss:.4f}", log)
-    net = training.train(start, x, y, objective, checkpoint=command.out, **settings)
-    clean = accuracy(net, x, y)
+    if data.validation is not None:
+        eps = command.validation_eps
+        threats = None if eps is None else _threats(command, eps, data.examples)
+        held_out = fit_grey(data.validation.x, as_model(start)), data.validation.y
+        settings["validation"] = training.Validation(*held_out, threats)
+
+    def show(record: dict[str, Any]) -> None:
+        tqdm.write(_line(record), log)
+        _draw(command)
+
+    examples = (x, y) if data.stream is None else (data.stream, None)
+    net = training.train(start, *examples, objective, checkpoint=command.out, log=show, **settings)
+    _draw(command)  # A run that was already finished has shown no epoch.
+    clean, history = accuracy(net, x, y), training.load_history(command.out)
+    best = history[-1].get("best_epoch") if history else None
     if command.json:
-        print(json.dumps({"checkpoint": str(command.out), "train_accuracy": clean}))
-    else:
-        print(f"Clean accuracy on the training split: {clean:.2%}. Saved {command.out}")
+        summary = {"checkpoint": str(command.out), "train_accuracy": clean}
+        common.print_json(summary | {"best_epoch": best, "history": history})
+        return
+    if best is not None:
+        print(f"Kept epoch {best} of {history[-1]['epoch']}, the best on the validation examples.")
+    measured = "the training split" if data.stream is None else f"{len(x)} training examples"
+    print(f"Clean accuracy on {measured}: {clean:.2%}. Saved {command.out}")
+
+
+def _check(command: options.Train) -> None:
+    """What can be refused before anything is read."""
+    check_seed(command.seed)
+    if command.validation_eps is not None and command.validation is None:
+        raise InputError("--validation-eps needs --validation")
+    if command.combine is not None and not command.also:
+        raise InputError("--combine needs further threats, from --also")
+    if command.curves is not None:
+        if command.curves.suffix.lower() != ".png" or command.curves == command.out:
+            raise InputError(f"--curves must name a .png file of its own, got {command.curves}")
+        resuming = command.resume and command.out.expanduser().exists()
+        check_writable(command.curves, overwrite=command.overwrite or resuming)
+
+
+def _ramp_epochs(command: options.Train) -> float:
+    if command.ramp_epochs is not None:
+        return command.ramp_epochs
+    if command.objective in _RAMP_SHARES:
+        return command.epochs * _RAMP_SHARES[command.objective]
+    return min(1, command.epochs / 2)
 
 
 def _objective(command: options.Train, data: Dataset) -> training.Objective:
     ball = dataclasses.fields(options.Ball)
-    robust = command.steps is not None or any(getattr(command, f.name) != f.default for f in ball)
+    robust = any(getattr(command, f.name) != f.default for f in ball)
+    robust |= command.steps is not None or bool(command.also)
     name = command.objective or ("pgd" if robust else "standard")
     if name == "standard" and robust:
-        raise InputError("--eps, --norm and --steps do not apply to the standard objective")
-    threat = None if name == "standard" else limits_of(command, command.eps, data).threat
-    attack = None
+        raise InputError("--eps, --norm, --also and --steps do not apply to the standard objective")
+    settings = common.named(command, "beta", "interval_weight")
     if command.steps is not None:
         if name in ("fast", "interval"):
             raise InputError(f"--steps does not apply to {name}")
         check_count("--steps", command.steps)
-        attack = PGD(command.steps, relative_step=2 / command.steps)
-    return common.build(name, _OBJECTIVES[name], threat=threat, attack=attack, beta=command.beta)
+        settings["attack"] = PGD(command.steps, relative_step=2 / command.steps)
+    threats: list[Any] = [None] if name == "standard" else _threats(command, command.eps, data)
+    parts = [common.build(name, _OBJECTIVES[name], threat=one, **settings) for one in threats]
+    return training.Several(parts, command.combine or "worst") if command.also else parts[0]
 
 
-def _network(command: options.Train, data: Dataset, y: np.ndarray) -> Any:
+def _threats(command: options.Train, eps: float | None, data: Dataset) -> list[Threat]:
+    threats = [limits_of(command, eps, data).threat]
+    for word in command.also:
+        norm, _, size = word.partition("=")
+        check_choice("a norm in --also", norm, tuple(NORMS))
+        with refusing(f"cannot read --also {word}: write {norm}=NUMBER", ValueError):
+            own_eps = options.Typed(size)
+        other: Any = norm
+        threats.append(limits_of(dataclasses.replace(command, norm=other), own_eps, data).threat)
+    return threats
+
+
+def _network(command: options.Train, data: TrainingData) -> Any:
     if command.init is None:
-        architecture = ARCHITECTURES[command.net or "fc"]
-        classes = max(int(y.max()) + 1, len(data.class_names or ()))
-        dropout = command.dropout or 0.0
-        return architecture(data.x.shape[1:], classes, dropout=dropout, rngs=nnx.Rngs(command.seed))
-    if command.net is not None or command.dropout is not None:
-        raise InputError("--net and --dropout do not apply with --init, whose network has its own")
+        name = command.net or ("certifiable" if command.objective == "mixed" else "fc")
+        settings = dict(_net_option(name, word) for word in command.net_options)
+        settings |= {"dropout": command.dropout or 0.0, "rngs": nnx.Rngs(command.seed)}
+        return ARCHITECTURES[name](data.examples.x.shape[1:], data.classes, **settings)
+    if command.net is not None or command.dropout is not None or command.net_options:
+        raise InputError(
+            "--net, --net-options and --dropout do not apply with --init, whose network has its own"
+        )
     if command.init.resolve() == command.out.resolve():
         raise InputError("--init and --out must differ, or an interrupted run could not resume")
     return load_net(command.init)
+
+
+def _net_option(net: str, word: str) -> tuple[str, Any]:
+    parameters = inspect.signature(ARCHITECTURES[net]).parameters
+    name, _, text = word.partition("=")
+    own = [n for n in parameters if n not in ("input_shape", "num_classes", "dropout", "rngs")]
+    if name not in own:
+        raise InputError(f"{net} has no option {name}; it has {', '.join(own) or 'none'}")
+
+    def value(text: str) -> Any:
+        with suppress(ValueError, SyntaxError):
+            return ast.literal_eval(text)
+        return text
+
+    is_list = not isinstance(parameters[name].default, int | float | str)
+    return name, [value(part) for part in text.split(",") if part] if is_list else value(text)
+
+
+def _line(record: dict[str, Any]) -> str:
+    line = f"epoch {record['epoch']}: loss {record['loss']:.4f}"
+    figures = ((label, record.get(f"validation_{name}")) for name, label in _SHOWN.items())
+    if shown := [f"{label} {figure:.2%}" for label, figure in figures if figure is not None]:
+        line += f"; validation: {', '.join(shown)}"
+    return line + " (best)" * (record.get("best_epoch") == record["epoch"])
+
+
+def _draw(command: options.Train) -> None:
+    if command.curves is None or devices.process_index():
+        return
+    if history := training.load_history(command.out):
+        from jaxrobust import report  # Matplotlib is slow to import.
+
+        report.save_figure(command.curves, report.training_curves(history), overwrite=True)

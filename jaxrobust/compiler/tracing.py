@@ -168,6 +168,16 @@ def written_as(node: Node) -> str:
     return " at ".join(filter(None, ["/".join(public), *lines[:1]]))
 
 
+def is_result_of(node: Node, function: str) -> bool:
+    """Whether it is what a function of that name, with a derivative of its own, returns."""
+    *callers, equation = node.origin or [None]
+    callee = jaxprs.callee(callers[-1]) if callers else None
+    if callee is None or not callee.has_own_derivative:
+        return False
+    code = jaxprs.opened(callee.code)
+    return code.debug_info.func_name == function and equation.outvars[node.index] in code.outvars
+
+
 def is_known(node: Node) -> bool:
     """False for a leaf whose value comes only when the code runs, and for a host's answer."""
     if node.operation == "constant":

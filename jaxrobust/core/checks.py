@@ -8,6 +8,9 @@ import numpy as np
 
 from jaxrobust.errors import InputError, refusing
 
+# Probabilities that were stored in half precision, or to two decimals, miss 1 by this much.
+_ROUNDED_SHARES = 0.02
+
 
 def check_batch(x: Any, name: str = "x") -> np.ndarray:
     """Return `x` as a float32 batch that is finite."""
@@ -44,6 +47,20 @@ def check_labels(y: Any, count: int, classes: int | None = None, name: str = "y"
         first = wrong.argmax()
         raise InputError(f"{name}[{first}] is {y[first]:g}; labels are whole numbers {allowed}")
     return y.astype(np.int32)
+
+
+def check_soft_labels(y: Any, count: int, classes: int, name: str = "y") -> np.ndarray:
+    """Like `check_labels`, but rows of probabilities that are not all one-hot stay as they are."""
+    rows = None if y is None else _numeric(name, y)
+    if rows is None or rows.shape != (count, classes) or np.isin(rows, (0, 1)).all():
+        return check_labels(y, count, classes, name)
+    rows = rows.astype(np.float32)
+    totals = rows.sum(axis=1, keepdims=True)
+    if (wrong := ~((rows >= 0) & (abs(totals - 1) <= _ROUNDED_SHARES)).all(axis=1)).any():
+        raise InputError(
+            f"{name}[{wrong.argmax()}] is no soft label: its values must be at least 0 and sum to 1"
+        )
+    return rows / totals
 
 
 def check_logits(y: Any, count: int, classes: int) -> np.ndarray:

@@ -38,6 +38,8 @@ Labels = Integer[Array, " batch"]
 """A class for each example, counted from 0."""
 LabelsLike = Shaped[ArrayLike, "batch *encoding"] | Sequence[object] | Tensor
 """A class for each example: as a vector, a column or one-hot rows."""
+Targets = Labels | Float[Array, "batch classes"]
+"""What training aims for: a class for each example, or a probability for each class."""
 TargetLike = int | Shaped[ArrayLike, "..."] | Sequence[object] | Tensor
 """The class to aim for: one for all examples, or one for each."""
 Logits = Float[Array, "batch classes"]

@@ -12,9 +12,15 @@ from jaxtyping import Float, Integer
 from jaxrobust.errors import InputError
 from jaxrobust.io.dataset import MAX_BYTES, Channels, Dataset, Reading
 from jaxrobust.io.idx import has_idx, read_idx_folder
-from jaxrobust.io.image_folder import is_image_file, read_image, read_image_folder
+from jaxrobust.io.image_folder import (
+    is_image_file,
+    read_image,
+    read_image_folder,
+    stream_image_folder,
+)
 from jaxrobust.io.matching import fitted_to
 from jaxrobust.io.npz import read_npz
+from jaxrobust.io.stream import Stream
 from jaxrobust.models import ModelLike, as_model, with_channels_last
 from jaxrobust.runtime import PathLike
 
@@ -100,6 +106,44 @@ def load_dataset(
     return data
 
 
+def open_data(
+    source: PathLike,
+    split: str = "train",
+    *,
+    channels: Channels = "auto",
+    scale: float | None = None,
+    size: int | tuple[int, int] | None = None,
+) -> Stream:
+    """Open a data set of any size for `train`, which then reads it a batch at a time.
+
+    Args:
+        source: A folder of images with one for each class, or a tensorflow-datasets name or folder.
+        split: Such as "train". tensorflow-datasets also takes slices: "train[1000:]".
+        channels: As for `load_dataset`.
+        scale: Likewise.
+        size: Likewise.
+
+    Returns:
+        A sequence of pairs `(input, label)`, as `load_data` would give them.
+    """
+    sides = (size, size) if isinstance(size, int) else size
+    return open_stream(source, split, Reading(channels=channels, scale=scale, size=sides))
+
+
+def open_stream(source: PathLike, split: str, reading: Reading) -> Stream:
+    path = _path_of(source)
+    reading.check_applies(source, is_table(source))
+    if (name := _tfds_name(source, path)) is not None:
+        from jaxrobust.io.tfds import stream_tfds
+
+        return stream_tfds(name, split, reading)
+    if path.is_dir() and not has_idx(path):
+        return stream_image_folder(path, split, reading)
+    if not path.exists():
+        raise InputError(f"{source} does not exist")
+    raise InputError(f"{source} cannot be streamed, as image folders and tensorflow-datasets can")
+
+
 def is_table(source: PathLike) -> bool:
     return Path(source).suffix.lower() in _CSV + _PARQUET and not Path(source).is_dir()
 
@@ -115,18 +159,26 @@ def read_dataset(source: PathLike, split: str, reading: Reading) -> Dataset:
     return dataset
 
 
+def _path_of(source: PathLike) -> Path:
+    return _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
+
+
+def _tfds_name(source: PathLike, path: Path) -> str | Path | None:
+    """What tensorflow-datasets knows it by, if it is one of theirs."""
+    name = source.removeprefix("tfds:") if isinstance(source, str) else ""
+    is_file_name = path.suffix.lower() == ".npz" or is_table(path) or is_image_file(path)
+    if not path.exists() and _TFDS_NAME.fullmatch(name) and not is_file_name:
+        return name
+    return path if (path / "dataset_info.json").is_file() else None
+
+
 def _read(source: PathLike, split: str, reading: Reading) -> Dataset:
-    path = _SAMPLE if source == "mnist-sample" else Path(source).expanduser()
-    name, suffix = (
-        source.removeprefix("tfds:") if isinstance(source, str) else "",
-        path.suffix.lower(),
-    )
-    is_file_name = suffix == ".npz" or is_table(path) or is_image_file(path)
-    by_name = not path.exists() and _TFDS_NAME.fullmatch(name) and not is_file_name
-    if by_name or (path / "dataset_info.json").is_file():
+    path = _path_of(source)
+    suffix = path.suffix.lower()
+    if (name := _tfds_name(source, path)) is not None:
         from jaxrobust.io.tfds import read_tfds  # Slow to import, so only when it is needed.
 
-        return read_tfds(name if by_name else path, split, reading)
+        return read_tfds(name, split, reading)
     if path.is_dir():
         return (read_idx_folder if has_idx(path) else read_image_folder)(path, split, reading)
     if not path.exists():

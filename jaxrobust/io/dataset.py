@@ -114,6 +114,10 @@ class Reading:
         self.check_brightness(x.max(initial=0), stored.dtype, name)
         return np.ascontiguousarray(self._channels_last(x, name))
 
+    def one_input(self, stored: np.ndarray, name: str) -> np.ndarray:
+        """Like `inputs`, for one example, which may well be dark by itself."""
+        return self._channels_last(self.unit_range(stored[None], name), name)[0]
+
     def unit_range(self, stored: np.ndarray, name: str) -> np.ndarray:
         x, scale = check_batch(stored, name=name), self._white(stored.dtype)
         if x.size and (x.min() < 0 or x.max() > scale):

@@ -7,13 +7,16 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from jaxrobust.core.rows import evenly_spaced
 from jaxrobust.errors import InputError
 from jaxrobust.io import images
 from jaxrobust.io.dataset import Dataset, Reading
+from jaxrobust.io.stream import SAMPLE, Stream
 
 _NOT_IMAGES = {".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -22,6 +25,30 @@ _SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 
 def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
     folder = _split_folder(root, split)
+    files, y, class_names = _listed(folder)
+    return replace(_unlabelled(folder, files, reading), y=y, class_names=class_names)
+
+
+def stream_image_folder(root: Path, split: str, reading: Reading) -> Stream:
+    folder = _split_folder(root, split)
+    files, y, class_names = _listed(folder)
+    if y is None:
+        raise InputError(f"{folder} has no folder for each class, and training needs labels")
+    # A sample settles the size, the scale and the colours, as all the files do when loaded.
+    sample = [files[row] for row in evenly_spaced(len(files), SAMPLE)]
+    shape = _unlabelled(folder, sample, reading).x.shape[1:]
+
+    def read(row: int) -> tuple[np.ndarray, Any]:
+        pixels = _sized(images.decode(files[row]), files[row], files[0], shape[:2], reading)[1]
+        if pixels.shape[2] > shape[2] and (pixels != pixels[..., :1]).any():
+            raise InputError(f"{files[row]} is in colour, and a sample of {folder} was all grey")
+        return np.broadcast_to(pixels[..., : shape[2]], shape), y[row]
+
+    return Stream(len(files), read, class_names)
+
+
+def _listed(folder: Path) -> tuple[list[Path], np.ndarray | None, tuple[str, ...] | None]:
+    """The files, and their labels and the names of the classes if they have any."""
     classes, files, labels = _subfolders(folder), [], []
     for label, name in enumerate(classes):
         found = list(_files_under(folder / name))
@@ -30,11 +57,10 @@ def read_image_folder(root: Path, split: str, reading: Reading) -> Dataset:
     if loose := next(_loose_images(folder), None):
         if files:
             raise InputError(f"{loose} is in no class folder, so its label is unknown")
-        return _unlabelled(folder, list(_files_under(folder)), reading)
+        return list(_files_under(folder)), None, None
     if not files:
         raise InputError(f"{folder} has no IDX files, no images, and no folders of images")
-    y, names = np.array(labels, np.int32), tuple(map(_text, classes))
-    return replace(_unlabelled(folder, files, reading), y=y, class_names=names)
+    return files, np.array(labels, np.int32), tuple(map(_text, classes))
 
 
 def read_image(file: Path, reading: Reading) -> Dataset:
@@ -55,14 +81,9 @@ def _unlabelled(folder: Path, files: list[Path], reading: Reading) -> Dataset:
     x, brightest = np.empty(shape, np.float32), dict[np.dtype, float]()
     for row, file in enumerate(files):
         stored = images.decode(file)
-        pixels, checksums[row] = reading.unit_range(stored, str(file)), zlib.crc32(stored.tobytes())
-        brightest[stored.dtype] = max(brightest.get(stored.dtype, 0), pixels.max())
-        if reading.image_size is None and pixels.shape[:2] != size:
-            raise InputError(
-                f"{file} is {pixels.shape[0]}x{pixels.shape[1]} pixels and {files[0]} is "
-                f"{size[0]}x{size[1]}: give a size to fit them to"
-            )
-        x[row] = images.fitted(pixels, reading)
+        peak, x[row] = _sized(stored, file, files[0], size, reading)
+        brightest[stored.dtype] = max(brightest.get(stored.dtype, 0), peak)
+        checksums[row] = zlib.crc32(stored.tobytes())
     for dtype, value in brightest.items():
         # Image files of bytes are made to be looked at, unless they are masks of 0 and 1.
         if dtype != np.uint8 or value < 1.5 / 255:
@@ -72,6 +93,19 @@ def _unlabelled(folder: Path, files: list[Path], reading: Reading) -> Dataset:
         x = np.ascontiguousarray(x[..., :1])
     paths = tuple(_text(file.relative_to(folder).as_posix()) for file in files)
     return Dataset(x, None, file_names=paths, checksums=checksums)
+
+
+def _sized(
+    stored: np.ndarray, file: Path, first: Path, size: tuple[int, ...], reading: Reading
+) -> tuple[float, np.ndarray]:
+    """An image's brightest value, and its pixels in [0, 1] at the data set's size."""
+    pixels = reading.unit_range(stored, str(file))
+    if reading.image_size is None and pixels.shape[:2] != size:
+        raise InputError(
+            f"{file} is {pixels.shape[0]}x{pixels.shape[1]} pixels and {first} is "
+            f"{size[0]}x{size[1]}: give a size to fit them to"
+        )
+    return pixels.max(), images.fitted(pixels, reading)
 
 
 def _text(name: str) -> str:

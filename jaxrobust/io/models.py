@@ -21,7 +21,7 @@ def save_net(path: PathLike, net: nnx.Module, *, overwrite: bool = False) -> Non
     """Write an NNX module's weights, and its architecture if it is built in."""
     if not isinstance(net, nnx.Module):
         raise InputError(f"save_net takes an NNX module, got {type(net).__name__}")
-    checkpoints.write(path, net, None, None, overwrite=overwrite)
+    checkpoints.write(path, net, overwrite=overwrite)
 
 
 def load_net(path: PathLike, like: nnx.Module | None = None) -> nnx.Module:

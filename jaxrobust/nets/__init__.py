@@ -1,5 +1,25 @@
-"""Flax NNX classifiers. The defaults are those of the MNIST study."""
+"""Flax NNX classifiers, which a checkpoint can rebuild."""
 
-from jaxrobust.nets.classifiers import ARCHITECTURES, CNN, FC, Classifier, LogisticRegression
+from jaxrobust.nets.certifiable import CertifiableCNN
+from jaxrobust.nets.classifiers import CNN, FC, Classifier, LogisticRegression
+from jaxrobust.nets.residual import PreActResNet, WideResNet
 
-__all__ = ["ARCHITECTURES", "CNN", "FC", "Classifier", "LogisticRegression"]
+ARCHITECTURES: dict[str, type[Classifier]] = {
+    "logistic": LogisticRegression,
+    "fc": FC,
+    "cnn": CNN,
+    "certifiable": CertifiableCNN,
+    "preact-resnet": PreActResNet,
+    "wide-resnet": WideResNet,
+}
+
+__all__ = [
+    "ARCHITECTURES",
+    "CNN",
+    "FC",
+    "CertifiableCNN",
+    "Classifier",
+    "LogisticRegression",
+    "PreActResNet",
+    "WideResNet",
+]

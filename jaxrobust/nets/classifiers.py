@@ -1,4 +1,4 @@
-"""The built-in networks."""
+"""The base of the built-in networks, and those of the MNIST study."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ class Classifier(nnx.Module):
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, dropout: float, rngs: nnx.Rngs
     ) -> None:
-        self.input_shape = _sizes("input_shape", input_shape)
+        self.input_shape = checked_sizes("input_shape", input_shape)
         check_count("the number of axes in input_shape", len(self.input_shape))
         check_count("num_classes", num_classes, 2)
         if not 0 <= dropout < 1:
@@ -36,6 +36,14 @@ class Classifier(nnx.Module):
         """The constructor's arguments."""
         sizes = {"input_shape": self.input_shape, "num_classes": self.num_classes}
         return {**sizes, "dropout": self.dropout.rate}
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """`input_shape` as convolutions see it, with channels last."""
+        return self.input_shape if len(self.input_shape) > 2 else (*self.input_shape, 1)
+
+    def _image(self, x: Array) -> Array:
+        return self._checked(x).reshape(len(x), *self.layout)
 
     def _checked(self, x: Array) -> Array:
         # Layouts that differ only by axes of length 1, or are flat, hold the same numbers.
@@ -80,7 +88,7 @@ class FC(Classifier):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes, dropout, rngs)
-        widths = (math.prod(self.input_shape), *_sizes("hidden", hidden))
+        widths = (math.prod(self.input_shape), *checked_sizes("hidden", hidden))
         self.hidden = nnx.List(
             [nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths)]
         )
@@ -118,8 +126,7 @@ class CNN(Classifier):
         if len(self.input_shape) > 4 or len(channels) != 2:
             raise InputError("a CNN takes at most 4 input axes and exactly 2 channel counts")
         check_count("hidden", hidden)
-        first, second = _sizes("channels", channels)
-        self.layout = self.input_shape if len(self.input_shape) > 2 else (*self.input_shape, 1)
+        first, second = checked_sizes("channels", channels)
         space = self.layout[:-1]
         self.padding = tuple((1, 1) if size < 8 else (0, 0) for size in space)
         self.pool = tuple(min(size, 2) for size in space)
@@ -135,7 +142,7 @@ class CNN(Classifier):
         return {**super().config, "channels": channels, "hidden": self.hidden.out_features}
 
     def __call__(self, x: Inputs) -> Logits:
-        x = self._checked(x).reshape(len(x), *self.layout)
+        x = self._image(x)
         # Pooling commutes with the bias and the ReLU, and leaves them a quarter of the work.
         x = nnx.max_pool(self._convolve(self.conv1, x), self.pool, self.pool)
         x = self._convolve(self.conv2, jax.nn.relu(x + self.conv1.bias))
@@ -149,10 +156,12 @@ class CNN(Classifier):
         return lax.conv_general_dilated(x, kernel, strides, self.padding, dimension_numbers=layouts)
 
 
-ARCHITECTURES: dict[str, type[Classifier]] = {"logistic": LogisticRegression, "fc": FC, "cnn": CNN}
+def batch_norm(features: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
+    """With Flax's momentum of 0.99, running statistics would lag for hundreds of steps."""
+    return nnx.BatchNorm(features, momentum=0.9, rngs=rngs)
 
 
-def _sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+def checked_sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
     for size in sizes:
         check_count(f"each size in {name}", size)
     return tuple(int(size) for size in sizes)

@@ -16,7 +16,7 @@ from jaxrobust.errors import InputError
 from jaxrobust.nets import ARCHITECTURES
 from jaxrobust.runtime.files import PathLike, read_metadata, write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _METADATA_KEY = "jaxrobust"
 
 # Random streams are left out: training derives them from the seed and the step.
@@ -66,9 +66,12 @@ def with_weights(net: nnx.Module, weights: dict[Any, Any]) -> nnx.Module:
 
 
 def write(
-    path: PathLike, net: nnx.Module, optimizer_state: Any, run: Any, *, overwrite: bool
+    path: PathLike, net: nnx.Module, run: Any = None, *, overwrite: bool, **sections: Any
 ) -> None:
-    leaves = _named_leaves("net", weights_of(net)) | _named_leaves("optimizer", optimizer_state)
+    """`run` is JSON, and each further section a pytree of arrays."""
+    leaves = _named_leaves("net", weights_of(net))
+    for section, tree in sections.items():
+        leaves |= _named_leaves(section, tree)
     # safetensors scrambles arrays that are not in C order.
     tensors = {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
     architecture = describe_architecture(net)

@@ -1,7 +1,10 @@
 from .distillation import Distillation as Distillation
 from .distillation import LogitMatching as LogitMatching
 from .distillation import distill_step as distill_step
+from .examples import Source as Source
+from .history import load_history as load_history
 from .interval import IntervalBound as IntervalBound
+from .interval import MixedBound as MixedBound
 from .loop import train as train
 from .objectives import TRADES as TRADES
 from .objectives import FastAdversarial as FastAdversarial
@@ -9,6 +12,8 @@ from .objectives import Objective as Objective
 from .objectives import RobustLogistic as RobustLogistic
 from .objectives import SaddlePoint as SaddlePoint
 from .objectives import Standard as Standard
+from .several import Several as Several
 from .step import Recipe as Recipe
 from .step import TrainState as TrainState
 from .step import train_step as train_step
+from .validation import Validation as Validation

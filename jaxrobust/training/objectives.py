@@ -1,22 +1,28 @@
 """What a training step minimises. Each objective is a pytree, so a new eps compiles nothing."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from jaxrobust import linear, losses
 from jaxrobust.attacks import PGD, Attack, Problem
 from jaxrobust.core.rows import example_keys
-from jaxrobust.core.shapes import Inputs, Labels, PerExample, RandomKey, Scalar
+from jaxrobust.core.shapes import Inputs, PerExample, RandomKey, Scalar, Targets
 from jaxrobust.errors import InputError, check_positive
-from jaxrobust.models import as_model, heads, logits_among, mode_flags
+from jaxrobust.models import achieved, as_model, heads, logits_among, mode_flags
 from jaxrobust.models.searchable import searchable
 from jaxrobust.nets import LogisticRegression
 from jaxrobust.threats import Threat
+
+Measured = tuple[PerExample, dict[str, Any]]
+"""Each example's loss, and metrics by name. The history holds the mean of each."""
 
 
 @runtime_checkable
@@ -24,25 +30,75 @@ class Objective(Protocol):
     """What `train` minimises the mean of. Any function with these arguments will do."""
 
     def __call__(
-        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
-    ) -> PerExample:
-        """One loss per example. `net` is in training mode; `strength` ramps from 0 to 1."""
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
+    ) -> PerExample | Measured:
+        """One loss per example, alone or with a dictionary of metrics.
+
+        `net` is in training mode, and `strength` ramps from 0 to 1.
+        """
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Standard:
-    """Cross-entropy on the clean batch."""
+class TwoPart(ABC):
+    """An objective whose attack is apart from its loss, so that one attack serves two gradients."""
+
+    def search(
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
+    ) -> Any:
+        """The part that takes no gradient, such as the attacked batch."""
+        return x
+
+    @abstractmethod
+    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+        """The losses and the metrics, given what `search` found."""
 
     def __call__(
-        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
     ) -> PerExample:
-        return losses.cross_entropy(training_logits(net, x), y)
+        return self.measure(net, x, y, self.search(net, x, y, key, strength), strength)[0]
+
+
+@dataclass(frozen=True)
+class _InOnePart(TwoPart):
+    objective: Objective
+
+    def search(self, net: nnx.Module, x: Array, y: Any, key: Array, strength: Any) -> Array:
+        return key
+
+    def measure(self, net: nnx.Module, x: Array, y: Any, found: Any, strength: Any) -> Measured:
+        returned = self.objective(net, x, y, found, strength)
+        return returned if isinstance(returned, tuple) else (returned, {})
+
+
+def in_two_parts(objective: Any) -> TwoPart:
+    """A user's subclass that has a `__call__` of its own must be called."""
+    return objective if type(objective).__call__ is TwoPart.__call__ else _InOnePart(objective)
+
+
+def as_pytree(objective: Any) -> Any:
+    is_pytree = not jax.tree_util.all_leaves([objective])
+    return objective if is_pytree or not callable(objective) else jax.tree_util.Partial(objective)
+
+
+def check_objective(objective: Any) -> None:
+    if not callable(objective) or isinstance(objective, type):
+        raise InputError(f"expected an objective such as SaddlePoint(threat), got {objective!r}")
+    if hasattr(objective, "check"):
+        objective.check()
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SaddlePoint:
+class Standard(TwoPart):
+    """Cross-entropy on the clean batch."""
+
+    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+        logits = training_logits(net, x)
+        return losses.cross_entropy(logits, y), {"accuracy": is_right(logits, y)}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SaddlePoint(TwoPart):
     """Cross-entropy on the batch as an attack perturbs it.
 
     The loss is `max CE(f(x'), y)`, over all x' in the threat (Madry et al., arXiv:1706.06083).
@@ -60,16 +116,20 @@ class SaddlePoint:
         if not isinstance(self.attack, Attack):
             raise InputError(f"expected an attack such as attacks.PGD(4), got {self.attack!r}")
 
-    def __call__(
-        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
-    ) -> PerExample:
+    def search(
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
+    ) -> Any:
         problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         if isinstance(self.attack, PGD):
             score = problem.objective(self.attack.loss)
             x_adv = self.attack.perturb(score, x, problem.threat, problem.keys)
         else:
             x_adv = problem.feasible(self.attack.search(problem)[0])
-        return losses.cross_entropy(training_logits(net, units.actual(x_adv)), y)
+        return units.actual(x_adv)
+
+    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+        logits = training_logits(net, found)
+        return losses.cross_entropy(logits, y), {"robust_accuracy": is_right(logits, y)}
 
 
 def FastAdversarial(threat: Threat) -> SaddlePoint:
@@ -79,7 +139,7 @@ def FastAdversarial(threat: Threat) -> SaddlePoint:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class TRADES:
+class TRADES(TwoPart):
     """Clean cross-entropy, plus the most that an attack can move the output.
 
     The loss is `CE(f(x), y) + beta * max KL(f(x) || f(x'))`, over all x' in the threat (Zhang et
@@ -103,18 +163,23 @@ class TRADES:
         if not self.attack.random_start:
             raise InputError("TRADES needs a random start: at x its divergence has no gradient")
 
-    def __call__(
-        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
-    ) -> PerExample:
+    def search(
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
+    ) -> Any:
         problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         reference = problem.model(x)
 
         def divergence(x_adv: Array) -> tuple[Array, Array]:
             return losses.kl_divergence(reference, problem.model(x_adv)), jnp.zeros(len(x), bool)
 
-        x_adv = units.actual(self.attack.perturb(divergence, x, problem.threat, problem.keys))
-        clean, attacked = training_logits(net, x), training_logits(net, x_adv)
-        return losses.cross_entropy(clean, y) + self.beta * losses.kl_divergence(clean, attacked)
+        return units.actual(self.attack.perturb(divergence, x, problem.threat, problem.keys))
+
+    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+        clean, attacked = training_logits(net, x), training_logits(net, found)
+        divergence = losses.kl_divergence(clean, attacked)
+        metrics = {"accuracy": is_right(clean, y), "robust_accuracy": is_right(attacked, y)}
+        loss = losses.cross_entropy(clean, y) + self.beta * divergence
+        return loss, metrics | {"divergence": divergence}
 
 
 @jax.tree_util.register_dataclass
@@ -125,14 +190,27 @@ class RobustLogistic:
     threat: Threat
 
     def __call__(
-        self, net: nnx.Module, x: Inputs, y: Labels, key: RandomKey, strength: Scalar
+        self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
     ) -> PerExample:
         if not isinstance(net, LogisticRegression) or net.num_classes != 2:
             raise InputError("RobustLogistic needs a LogisticRegression with two classes")
         layer: Any = net.output
         threat = ramped(self.threat, strength)
-        w, b = layer.kernel[...], layer.bias[0]
-        return linear.robust_logistic_loss(w, b, net.dropout(x), y, threat)
+        loss = partial(
+            linear.robust_logistic_loss, layer.kernel[...], layer.bias[0], net.dropout(x)
+        )
+        if y.ndim == 1:
+            return loss(y, threat)
+        return y[:, 0] * loss(np.zeros(len(x)), threat) + y[:, 1] * loss(np.ones(len(x)), threat)
+
+
+def hardened(y: Array) -> Array:
+    """The likeliest class of soft labels, which is the one that attacks and bounds defend."""
+    return y if y.ndim == 1 else y.argmax(axis=1)
+
+
+def is_right(logits: Array, y: Array) -> Array:
+    return ~achieved(logits, hardened(y))
 
 
 def ramped(threat: Threat, strength: Array) -> Threat:
@@ -160,4 +238,4 @@ def _inner_problem(
     """The inner attack: on the network in evaluation mode, with no gradient to its weights."""
     model = lax.stop_gradient(searchable(as_model(net)))
     keys = example_keys(key, jnp.arange(len(x)))
-    return Problem(model, x, y, None, ramped(threat, strength), keys)
+    return Problem(model, x, hardened(y), None, ramped(threat, strength), keys)

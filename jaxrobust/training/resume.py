@@ -14,7 +14,14 @@ from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError, refusing
 from jaxrobust.runtime import checkpoints
 from jaxrobust.threats import Threat
+from jaxrobust.training.history import Progress
+from jaxrobust.training.several import Several, parts_of
 from jaxrobust.training.step import TrainState
+
+# What a run had before there were settings of these names.
+_BEFORE = dict.fromkeys(
+    ("ema", "weight_perturbation", "label_smoothing", "clip_norm", "validation")
+)
 
 
 def flatten_settings(name: str, value: Any) -> dict[str, Any]:
@@ -25,6 +32,8 @@ def flatten_settings(name: str, value: Any) -> dict[str, Any]:
     elif dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         value = {"type": type(value).__name__, **fields}
+    elif name.endswith("objectives"):
+        value = {"count": len(value), **dict(enumerate(parts_of(Several(value)), 1))}
     if isinstance(value, dict):
         parts = (flatten_settings(f"{name}.{key}".lstrip("."), v) for key, v in value.items())
         return {key: setting for part in parts for key, setting in part.items()}
@@ -44,19 +53,28 @@ class RunFile:
         self.start, self.settings = checkpoints.weights_of(start), flatten_settings("", settings)
         self.sketch = _sketch(self.start)
 
-    def save(self, state: TrainState) -> None:
+    def save(self, progress: Progress) -> None:
+        state = progress.state
         run = {"step": int(state.step), "settings": self.settings, "start": self.sketch}
+        run["epoch"] = {"steps": progress.steps, "totals": progress.totals}
+        run["history"] = progress.history
+        sections = {"optimizer": state.optimizer_state, "average": state.average}
+        if state.average is not None or progress.best is not None:
+            sections["latest"] = checkpoints.weights_of(state.net)
         overwrite = self.overwrite or self.saved_step is not None
-        checkpoints.write(self.path, state.net, state.optimizer_state, run, overwrite=overwrite)
+        checkpoints.write(self.path, progress.kept, run, overwrite=overwrite, **sections)
         self.saved_step = int(state.step)
 
-    def resume(self, start: TrainState) -> TrainState:
+    def resume(self, start: TrainState) -> Progress:
         checkpoint = checkpoints.open_checkpoint(self.path)
         with refusing(
             f"{self.path} holds no training run to resume", KeyError, TypeError, ValueError
         ):
             run = checkpoint.metadata["training"]
-            step, settings = int(run["step"]), dict(run["settings"])
+            step, settings = int(run["step"]), _BEFORE | run["settings"]
+            epoch = run.get("epoch", {"steps": 0, "totals": {}})
+            steps, totals = int(epoch["steps"]), dict(epoch["totals"])
+            history = tuple(map(dict, run.get("history", ())))
         old_hash = settings.pop("initial_weights", None)  # Version 1 has it in place of "start".
         # Only the saved names are compared, so that a later release may add settings.
         for name, saved in settings.items():
@@ -65,7 +83,10 @@ class RunFile:
                     f"cannot resume {self.path}: it was trained with {name} = {saved}, "
                     f"and this run has {self.settings.get(name)}"
                 )
-        weights = checkpoint.restore("net", self.start)
+        has_best = bool(history) and "best_epoch" in history[-1]
+        kept = weights = checkpoint.restore("net", self.start)
+        if has_best or start.average is not None:
+            weights = checkpoint.restore("latest", self.start)
         if old_hash is None:
             same_start = _sketches_agree(run.get("start", []), self.sketch)
         else:
@@ -73,9 +94,15 @@ class RunFile:
         if not same_start:
             raise InputError(f"cannot resume {self.path}: it began with other initial_weights")
         state = TrainState.create(checkpoints.with_weights(start.net, weights), start.optimizer)
-        optimizer_state = checkpoint.restore("optimizer", state.optimizer_state)
+        state = dataclasses.replace(
+            state,
+            optimizer_state=checkpoint.restore("optimizer", state.optimizer_state),
+            average=checkpoint.restore("average", start.average),
+            step=jnp.int32(step),
+        )
         self.saved_step = step
-        return dataclasses.replace(state, optimizer_state=optimizer_state, step=jnp.int32(step))
+        best = checkpoints.with_weights(start.net, kept) if has_best else None
+        return Progress(state, steps, totals, history, best)
 
 
 def _sketch(weights: Any) -> list[list[float]]:

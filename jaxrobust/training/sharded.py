@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import padded, round_up, take_rows
 from jaxrobust.runtime import devices
-from jaxrobust.threats import Threat
-from jaxrobust.training.step import Recipe, TrainState, train_step
+from jaxrobust.training.several import with_threats
+from jaxrobust.training.step import Recipe, TrainState, measured_step
 
 
 class Trainer:
@@ -24,29 +24,28 @@ class Trainer:
         everything = state, recipe, np.uint32(seed)
         self.state, self._recipe, self._seed = devices.place(everything, self._mesh)
 
-    def step(self, x: np.ndarray, y: np.ndarray, threat: Threat | None) -> Array:
-        """Start on one batch, and return its loss without waiting for it.
+    def step(self, x: np.ndarray, y: np.ndarray, threats: Any) -> dict[str, Array]:
+        """Start on one batch, and return its loss and metrics without waiting for them.
 
-        A `threat` has a row for each example, and replaces the objective's.
+        `threats`, if any, have a row for each example, and replace the objective's.
         """
-        mesh, batch = self._mesh, (x, y, threat)
+        mesh, batch = self._mesh, (x, y, threats)
         if mesh is not None:
             # Arrays can only be sent in equal shares. The step drops the extra rows again.
             batch = devices.place(padded(batch, round_up(len(x), mesh.size)), mesh, devices.ROWS)
-        self.state, loss = _step(mesh, len(x), self.state, self._recipe, batch, self._seed)
-        return loss
+        self.state, figures = _step(mesh, len(x), self.state, self._recipe, batch, self._seed)
+        return figures
 
 
 @partial(tuned_jit, static_argnums=(0, 1))
 def _step(
     mesh: Mesh | None, count: int, state: TrainState, recipe: Recipe, batch: Any, seed: Array
-) -> tuple[TrainState, Array]:
+) -> tuple[TrainState, dict[str, Array]]:
     def kept(tree: Any, spec: Any) -> Any:
         sharding = None if mesh is None else NamedSharding(mesh, spec)
         return tree if sharding is None else lax.with_sharding_constraint(tree, sharding)
 
-    x, y, threat = kept(take_rows(batch, slice(count)), devices.ROWS)
-    if threat is not None:
-        objective: Any = recipe.objective
-        recipe = replace(recipe, objective=replace(objective, threat=threat))
-    return kept(train_step(state, recipe, x, y, jax.random.key(seed)), devices.WHOLE)
+    x, y, threats = kept(take_rows(batch, slice(count)), devices.ROWS)
+    if threats:
+        recipe = replace(recipe, objective=with_threats(recipe.objective, threats))
+    return kept(measured_step(state, recipe, x, y, jax.random.key(seed)), devices.WHOLE)

@@ -3,6 +3,9 @@ from .distributions import Blur as Blur
 from .distributions import Brightness as Brightness
 from .distributions import Compose as Compose
 from .distributions import Contrast as Contrast
+from .distributions import Crop as Crop
+from .distributions import Cutout as Cutout
+from .distributions import Flip as Flip
 from .distributions import Gamma as Gamma
 from .distributions import GaussianNoise as GaussianNoise
 from .distributions import Rotation as Rotation

@@ -12,7 +12,7 @@ from jaxtyping import Float, PyTree
 
 from jaxrobust.core.rows import take_rows
 from jaxrobust.core.shapes import Array, Box, RandomKey
-from jaxrobust.errors import InputError, check_positive
+from jaxrobust.errors import InputError, check_count, check_positive
 from jaxrobust.threats import Linf, check_inputs
 from jaxrobust.transforms import images
 
@@ -173,6 +173,63 @@ class Blur(_Uniform):
         return 0.0, spread
 
 
+class Crop(_Uniform):
+    """`Crop(4)` pads each side with 4 black pixels, and crops back to size at a random place."""
+
+    function, shape = images.shift, (2,)
+
+    def __init__(self, padding: int, *, bounds: Box | None = (0.0, 1.0)) -> None:
+        check_count("the padding of Crop", padding, 0)
+        super().__init__(padding, bounds=bounds)
+
+    def __str__(self) -> str:
+        return f"a random crop after padding by {self.high:g}"
+
+    def _draw(self, key: RandomKey) -> Array:
+        return jax.random.randint(key, self.shape, jnp.int32(self.low), jnp.int32(self.high) + 1)
+
+    def grid(self, points: int) -> PyTree:
+        return np.unique(np.round(super().grid(points)), axis=0)
+
+
+class Flip(_Uniform):
+    """`Flip()` mirrors left and right half of the time."""
+
+    function = images.flip
+
+    def __init__(self, *, bounds: Box | None = (0.0, 1.0)) -> None:
+        super().__init__(0, 1, bounds=bounds)
+
+    def __str__(self) -> str:
+        return "a horizontal flip half of the time"
+
+    def _draw(self, key: RandomKey) -> Array:
+        return jnp.round(super()._draw(key))
+
+    def grid(self, points: int) -> PyTree:
+        return super().grid(2)
+
+
+class Cutout(_Uniform):
+    """`Cutout(16)` blacks out a square of that side, centred on a random pixel."""
+
+    function, shape = images.cut_out, (2,)
+
+    def __init__(self, side: int, *, bounds: Box | None = (0.0, 1.0)) -> None:
+        check_count("the side of Cutout", side, 0)
+        super().__init__(0, 1, bounds=bounds)
+        self.side = np.float32(side)
+
+    def __str__(self) -> str:
+        return f"a black square of side {self.side:g} at a random place"
+
+    def _draw(self, key: RandomKey) -> Array:
+        return jnp.append(super()._draw(key), self.side)
+
+    def grid(self, points: int) -> PyTree:
+        return np.insert(super().grid(points), 2, self.side, axis=1)
+
+
 class GaussianNoise(Transform):
     """Independent noise on every feature. Randomized smoothing trains with `bounds=None`."""
 
@@ -255,7 +312,7 @@ class _Custom(Transform):
         return list(self.name)
 
 
-_UNIFORM = Rotation, Translation, Scale, Brightness, Contrast, Gamma, Blur
+_UNIFORM = Rotation, Translation, Scale, Brightness, Contrast, Gamma, Blur, Crop, Flip, Cutout
 BY_NAME: dict[str, Callable[..., Transform]] = {kind.__name__.lower(): kind for kind in _UNIFORM}
 """The built-in transformations, as the command line names them."""
 BY_NAME["noise"] = GaussianNoise

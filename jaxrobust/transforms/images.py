@@ -33,6 +33,34 @@ def translate(x: Image, pixels: Real[Array, " 2"] | tuple[float, float] | list[f
     return _resample(x, rows - down, columns - right)
 
 
+def flip(x: Image, flipped: Parameter) -> Image:
+    """Mirror left and right, unless `flipped` is 0."""
+    _check_image(x)
+    return jnp.where(flipped, x[:, ::-1], x)
+
+
+def shift(x: Image, pixels: Real[Array, " 2"]) -> Image:
+    """`translate` by whole pixels, which needs no interpolation."""
+    _check_image(x)
+    for axis in 0, 1:
+        sources = jnp.arange(x.shape[axis]) - jnp.asarray(pixels, jnp.int32)[axis]
+        x = jnp.take(x, jnp.where(sources < 0, x.shape[axis], sources), axis, fill_value=0)
+    return x
+
+
+def cut_out(x: Image, square: Real[Array, " 3"]) -> Image:
+    """Black out a square: its centre, as shares of the height and width, and then its side."""
+    _check_image(x)
+    side = square[2]
+
+    def covers(share: Array, size: int) -> Array:
+        start = jnp.minimum(jnp.floor(share * size), size - 1) - side // 2
+        return (jnp.arange(size) >= start) & (jnp.arange(size) < start + side)
+
+    hole = covers(square[0], x.shape[0])[:, None] & covers(square[1], x.shape[1])
+    return jnp.where(hole if x.ndim == 2 else hole[..., None], 0, x)
+
+
 def scale(x: Image, factor: Parameter) -> Image:
     """Enlarge the content, keeping the frame."""
     rows, columns = _centred_grid(x)

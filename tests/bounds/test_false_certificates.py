@@ -118,13 +118,25 @@ def ramp(m):
         lambda m: jnp.c_[1 - (p := jnp.bfloat16(jax.nn.sigmoid(1 - 0.999 * ramp(m)))), p].argmax(1),
         lambda m: jnp.c_[jnp.log(1 - (p := 0.7 + 0.5 * ramp(m))), jnp.log(p)].argmax(1),
         lambda m: 1 / -jnp.log(jax.nn.sigmoid(3 + 20 * ramp(m))) > 2,
-        lambda m: (e := 2 * jnp.exp(jnp.c_[0 * m, 80 + 6.9 * ramp(m)])) / e.sum(1, keepdims=True),
-        lambda m: jnp.exp(jnp.c_[0 * m, 70 + m]) * 1e-25 * 1e-15,
     ],
 )
 def test_a_head_that_ties_or_fails_somewhere_in_the_ball_is_not_certified(fn):
     model, x = jrb.as_model(lambda x: fn(mean(x))), np.full((1, 100), 0.5, np.float32)
     assert achieved(jax.jit(model)(np.vstack([x + 0.099, x - 0.099])), 1).any()
+    with contextlib.suppress(jrb.UnsupportedOperation):
+        assert margin(model, x) <= 0
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda m: (e := 2 * jnp.exp(jnp.c_[0 * m, 80 + 6.9 * ramp(m)])) / e.sum(1, keepdims=True),
+        lambda m: jnp.exp(jnp.c_[0 * m, 70 + m]) * 1e-25 * 1e-15,
+    ],
+)
+def test_a_head_that_some_compilers_flush_to_a_tie_is_not_certified(fn):
+    """They multiply by the reciprocal, or fold the two factors, and either underflows."""
+    model, x = jrb.as_model(lambda x: fn(mean(x))), np.full((1, 100), 0.5, np.float32)
     with contextlib.suppress(jrb.UnsupportedOperation):
         assert margin(model, x) <= 0
 

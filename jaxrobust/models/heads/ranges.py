@@ -51,7 +51,8 @@ def value_range(output: Node) -> Range:
 
 def _range(node: Node, ranges: dict[Node, Range]) -> Range:
     name, operands = node.operation, [ranges[operand] for operand in node.inputs]
-    if node.type.dtype == bool:
+    # JAX computes the normal distribution from polynomials and bits, whose range is not plain.
+    if node.type.dtype == bool or tracing.is_result_of(node, "_ndtr"):
         return 0, 1
     if name == "constant" and tracing.is_known(node) and _is_number(node) and node.type.size:
         values = np.asarray(node.apply(), np.float64)
