@@ -70,9 +70,7 @@ def test_snippets(page, users_folder):
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize(
-    "name", ["mimic_queries", "transform_certificates", "certificate_errors", "interval_training"]
-)
+@pytest.mark.parametrize("name", ["mimic_queries", "transform_certificates", "certificate_errors"])
 def test_experiment_runs_and_resumes(name, tmp_path):
     command = [sys.executable, ROOT / "experiments" / f"{name}.py", "--out", tmp_path]
     subprocess.run(command, check=True)

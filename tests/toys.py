@@ -12,6 +12,12 @@ import jaxrobust as jrb
 
 STORED = Path(__file__).parent / "data"
 NORMS = [jrb.Linf, jrb.L2, jrb.L1]
+SMALL = {
+    "certifiable": {"channels": (2, 3), "strides": (1, 2), "hidden": (4,), "sharpness": 5.0},
+    "preact-resnet": {"depth": 10, "width": 1, "activation": "silu"},
+    "wide-resnet": {"depth": 10, "width": 1},
+}
+"""Options for the built-in networks that are large by default."""
 
 
 @contextlib.contextmanager

@@ -150,7 +150,7 @@ class Schedule:
             done, left = done + used.sum(), left + (allowed - used).sum()
         elif now.stage < STAGES.index("try"):
             left += max(self.known.spent[rows].size * SCREENING_STEPS - spent, 0)
-        return float(done / max(done + left, 1))
+        return float(done) / max(float(done + left), 1)
 
     def _measure(self, rows: np.ndarray, index: int) -> Round | None:
         return None if index else Round(rows, 1)

@@ -190,7 +190,7 @@ class _Attack:
             ledger.settle(rows, ledger.probe(rows, farther, _CLEARANCE * ledger.nearest[rows]))
 
     def _has_spent(self, row: int, budget: float) -> bool:
-        return self.ledger.queries[row] > budget
+        return bool(self.ledger.queries[row] > budget)
 
     def _remember(self, rows: np.ndarray, reply: Reply) -> None:
         self.student.add_answers(rows, reply.x, _labels_only(reply).logits)

@@ -77,7 +77,7 @@ class NearestLedger(Ledger):
 
     def _record(self, row: int, x: np.ndarray, length: float) -> None:
         self.nearest[row], self.nearest_x[row] = length, x
-        self.improvements[row].append((self.queries[row], length))
+        self.improvements[row].append((int(self.queries[row]), length))
         if length <= self.cap[row]:
             self.best[row], self.success[row], self.found[row] = x, True, [Find(x.copy())]
 

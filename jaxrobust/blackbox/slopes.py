@@ -1,6 +1,7 @@
 """One student for all targets, which learns how the answers change round each of them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ class SlopeMatching:
     weight: Array | float
 
     def __call__(self, net: nnx.Module, x: Array, y: Array, key: Array, strength: Array) -> Array:
-        values = self.objective(net, x[:_SINGLES], y[:_SINGLES], key, strength)
+        values: Any = self.objective(net, x[:_SINGLES], y[:_SINGLES], key, strength)
         errors = training_logits(net, x[_SINGLES:]) - y[_SINGLES:]
         return values.mean() + self.weight * _variation(
             errors.reshape(_CLUSTERS, _CLUSTER_SIZE, -1)
@@ -77,7 +78,8 @@ class SharedStudent(Student):
         low, high = (
             np.searchsorted(self.owners[order], owners, side) for side in ("left", "right")
         )
-        return singles, order[self.random.integers(low, high, (steps, _CLUSTERS, _CLUSTER_SIZE))]
+        places: Any = self.random.integers(low, high, (steps, _CLUSTERS, _CLUSTER_SIZE))
+        return singles, order[places]
 
 
 def _variation(clusters: Array | np.ndarray) -> Array | np.ndarray:

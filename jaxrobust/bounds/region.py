@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxrobust.bounds.matrices import Matrix, dense, double
 from jaxrobust.bounds.rounding import FOLDED, UNIT, WIDER_BALL, gamma
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import padded, round_up
 from jaxrobust.models import Model
 from jaxrobust.threats import Threat
@@ -113,20 +112,18 @@ class Region:
         return (self.x.ravel() - self.middle) * self._per_unit
 
 
-def _limits_of(_: Model, x: Array, threat: Threat) -> tuple[Any, ...]:
+@jax.jit
+def _limits(_: Model, x: Array, threat: Threat) -> tuple[Any, ...]:
     radii = (jnp.inf if own is None else own for own in (threat.l2_radius(x), threat.l1_radius(x)))
     return jnp.broadcast_to(threat.limits(x), x.shape), *radii
 
 
-def _drops_of(_: Model, slopes: Array, x: Array, threat: Threat) -> Array:
+@jax.jit
+def _drops(_: Model, slopes: Array, x: Array, threat: Threat) -> Array:
     with jax.default_matmul_precision("highest"):
         return jax.vmap(threat.worst_drop, (0, None))(slopes, x)
 
 
-def _extremes_of(_: Model, slopes: Array, x: Array, threat: Threat) -> Array:
+@jax.jit
+def _extremes(_: Model, slopes: Array, x: Array, threat: Threat) -> Array:
     return jax.vmap(threat.extreme, (0, None))(slopes, x)
-
-
-_extremes = tuned_jit(_extremes_of, (), compile_quickly=True)
-_limits = tuned_jit(_limits_of, (), runs_once=True)
-_drops = tuned_jit(_drops_of, (), compile_quickly=True)

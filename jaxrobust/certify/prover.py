@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from jaxrobust.bounds.margins import Attempt, Effort, Refuted
 from jaxrobust.bounds.network import Network
 from jaxrobust.bounds.region import Region
 from jaxrobust.bounds.through_head import Known
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import round_up, take_rows
 from jaxrobust.errors import InputError, UnsupportedOperation, first_line
 from jaxrobust.models import Model, achieved, exact_logits
@@ -182,7 +180,7 @@ def _observe_batch(model: Model, batch: Batch) -> comparison.Observations:
     return comparison.observe(model, batch.x, batch.y, batch.threat, batch.keys())
 
 
-@partial(tuned_jit, static_argnums=(), runs_once=True)
+@jax.jit
 def _judge(model: Model, batch: Batch, point: Array) -> tuple[Array, Array]:
     """Whether the model is wrong at the allowed point nearest to that one, and that point."""
     point = feasible(point, batch.x, batch.threat)

@@ -84,7 +84,8 @@ def run(command: options.Attack) -> None:
         rounded = round_to_8_bits(model, data.x, y, limits.threat, changed, command.target, **how)
         names = png.file_names(data, y, examples.index, logits.shape[1])
         for name, image in compress(zip(names, rounded.x_adv, strict=True), rounded.success):
-            write_atomically(command.save_images / name, png.encoded(image), overwrite=False)
+            content = png.encoded(np.asarray(image))
+            write_atomically(command.save_images / name, content, overwrite=False)
         summary["images_saved"] = int(rounded.success.sum())
         summary["images_lost_to_rounding"] = int((changed.success & ~rounded.success).sum())
         command = replace(command, out=None)

@@ -1,18 +1,19 @@
 """`jaxrobust demo`."""
 
 import sys
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
 import jaxrobust as jrb
+from jaxrobust.auditing import outwards
 from jaxrobust.cli import common, options
 from jaxrobust.errors import check_seed
 from jaxrobust.runtime.files import check_writable
 
-_FILES = "standard.safetensors", "robust.safetensors", "examples.png", "report.html"
-_SHOWN, _AUDITED = 8, 64
+_NETWORKS = "standard", "robust", "certified"
+_SHOWN, _AUDITED = 8, 200
 _TARGETS, _HOLDOUT, _QUERIES = 50, 300, 40
 
 
@@ -20,44 +21,78 @@ def run(command: options.Demo) -> None:
     check_seed(command.seed)
     folder = command.out
     assert folder is not None
-    standard_file, robust_file, picture, page = paths = [folder / name for name in _FILES]
-    for path in paths:
+    files = {name: folder / f"{name}.safetensors" for name in _NETWORKS}
+    picture, page = folder / "examples.png", folder / "report.html"
+    for path in (paths := [*files.values(), picture, page]):
         check_writable(path, overwrite=command.overwrite)
     seed, overwrite, threat = command.seed, command.overwrite, jrb.Linf(0.1)
-    train = partial(jrb.train, seed=seed, overwrite=overwrite)
     train_set, (x, y) = _digits("train"), _digits("test")
-    table, shown = [], {}
+    nets = _trained(train_set, threat, files, seed, overwrite)
+    shown = _attack({name: nets[name] for name in ("standard", "robust")}, x, y, threat, seed)
+    figure = jrb.report.example_figure(x[:_SHOWN], y[:_SHOWN], shown)
+    jrb.report.save_figure(picture, figure, overwrite=overwrite)
 
-    def attack(name: str, net: nnx.Module) -> None:
-        _say(f"Attacking the {name} network with 50 steps of PGD")
+    _say("Attacking the standard network through its answers alone")
+    _mimic(nets["standard"], x[:_TARGETS], y[:_TARGETS], threat, train_set[0][:_HOLDOUT], seed)
+
+    x, y = x[:_AUDITED], y[:_AUDITED]
+    audit = _audits(nets, x, y, threat, seed)["certified"]
+    about: dict[str, Any] = {"settings": {"command": f"jaxrobust demo --seed {seed}"}}
+    report = jrb.report.audit_report(
+        nets["certified"], x, audit, name=files["certified"].name, **about
+    )
+    report.save(page, overwrite=overwrite)
+    print(f"The certified network:\n{report}\n\nWrote", ", ".join(map(str, paths)))
+
+
+def _trained(
+    data: Any, threat: jrb.Threat, files: dict[str, Path], seed: int, overwrite: bool
+) -> dict[str, nnx.Module]:
+    nets: dict[str, nnx.Module] = {}
+
+    def train(name: str, start: nnx.Module, objective: Any = None, **how: Any) -> None:
+        how |= {"seed": seed, "checkpoint": files[name], "overwrite": overwrite}
+        nets[name] = jrb.train(start, data[0], data[1], objective, **how)
+
+    _say(f"Training a dense network on {len(data[0]):,} MNIST images")
+    train("standard", jrb.nets.FC(rngs=nnx.Rngs(seed)))
+    _say("Retraining it on attacked images")
+    train("robust", nets["standard"], jrb.training.SaddlePoint(threat), epochs=15, ramp_epochs=2)
+    _say("Training a third on interval bounds too, so that it can be certified")
+    start = jrb.nets.CertifiableCNN(
+        channels=(16, 32), strides=(3, 2), hidden=(128,), sharpness=30, rngs=nnx.Rngs(seed)
+    )
+    objective = jrb.training.MixedBound(threat, interval_weight=0.8)
+    train("certified", start, objective, epochs=10, ramp_epochs=2, learning_rate=0.01)
+    return nets
+
+
+def _attack(
+    nets: dict[str, nnx.Module], x: Any, y: Any, threat: jrb.Threat, seed: int
+) -> dict[str, Any]:
+    """Print what survives, and return each network with the first few attacked images."""
+    _say("Attacking the first two with 50 steps of PGD")
+    table, shown = [], {}
+    for name, net in nets.items():
         result = jrb.run_attack(net, x, y, threat, jrb.attacks.PGD(50), seed=seed)
         table.append((name, f"{jrb.accuracy(net, x, y):.1%}", f"{result.robust_accuracy:.1%}"))
         shown[name] = net, result.x_adv[:_SHOWN]
-
-    _say(f"Training a dense network on {len(train_set[0]):,} MNIST images")
-    net = jrb.nets.FC(rngs=nnx.Rngs(seed))
-    standard = train(net, *train_set, checkpoint=standard_file)
-    attack("standard", standard)
-    _say("Retraining it on attacked images")
-    robustly = jrb.training.SaddlePoint(threat)
-    net = train(standard, *train_set, robustly, epochs=15, ramp_epochs=2, checkpoint=robust_file)
-    attack("robust", net)
-
-    figure = jrb.report.example_figure(x[:_SHOWN], y[:_SHOWN], shown)
-    jrb.report.save_figure(picture, figure, overwrite=overwrite)
     print(f"\nAccuracy on {len(x):,} test images; the attack may change each pixel by 0.1.")
     common.print_table(("network", "clean", "under attack"), table)
+    return shown
 
-    _say("Attacking the standard network through its answers alone")
-    _mimic(standard, x[:_TARGETS], y[:_TARGETS], threat, train_set[0][:_HOLDOUT], seed)
 
-    _say(f"Auditing the robust network on {_AUDITED} images")
-    x, y = x[:_AUDITED], y[:_AUDITED]
-    audit = jrb.audit(net, x, y, threat, seed)
-    settings = {"command": f"jaxrobust demo --seed {seed}"}
-    report = jrb.report.audit_report(net, x, audit, name=robust_file.name, settings=settings)
-    report.save(page, overwrite=overwrite)
-    print(f"\n{report}\n\nWrote", ", ".join(map(str, paths)))
+def _audits(
+    nets: dict[str, nnx.Module], x: Any, y: Any, threat: jrb.Threat, seed: int
+) -> dict[str, jrb.Audit]:
+    _say(f"Auditing all three on {len(x)} images")
+    audits = {
+        name: jrb.audit(net, x, y, threat, seed, effort="quick") for name, net in nets.items()
+    }
+    print(f"\nOn {len(x)} test images, true robust accuracy lies between:")
+    rows = [(name, *outwards(*audit.bracket)) for name, audit in audits.items()]
+    common.print_table(("network", "proved", "not broken"), rows)
+    return audits
 
 
 def _digits(split: str) -> tuple[Any, Any]:

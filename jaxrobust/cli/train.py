@@ -51,21 +51,20 @@ def run(command: options.Train) -> None:
         print("The recipe is:", *RECIPES[command.recipe].split(), file=log)
     data = read_training_data(command)
     objective, start = _objective(command, data.examples), _network(command, data)
-    x, y = fit_grey(data.examples.x, as_model(start)), data.examples.y
+    x, y = _pair(data.examples, start)
     settings = common.named(command, *_PASSED_ON)
     settings["ramp_epochs"] = _ramp_epochs(command)
     settings["augment"] = common.parse_transform(command.augment)
     if data.validation is not None:
         eps = command.validation_eps
         threats = None if eps is None else _threats(command, eps, data.examples)
-        held_out = fit_grey(data.validation.x, as_model(start)), data.validation.y
-        settings["validation"] = training.Validation(*held_out, threats)
+        settings["validation"] = training.Validation(*_pair(data.validation, start), threats)
 
     def show(record: dict[str, Any]) -> None:
         tqdm.write(_line(record), log)
         _draw(command)
 
-    examples = (x, y) if data.stream is None else (data.stream, None)
+    examples: tuple[Any, Any] = (x, y) if data.stream is None else (data.stream, None)
     net = training.train(start, *examples, objective, checkpoint=command.out, log=show, **settings)
     _draw(command)  # A run that was already finished has shown no epoch.
     clean, history = accuracy(net, x, y), training.load_history(command.out)
@@ -92,6 +91,10 @@ def _check(command: options.Train) -> None:
             raise InputError(f"--curves must name a .png file of its own, got {command.curves}")
         resuming = command.resume and command.out.expanduser().exists()
         check_writable(command.curves, overwrite=command.overwrite or resuming)
+
+
+def _pair(data: Dataset, net: nnx.Module) -> tuple[Any, Any]:
+    return fit_grey(data.x, as_model(net)), data.y
 
 
 def _ramp_epochs(command: options.Train) -> float:
@@ -148,9 +151,10 @@ def _network(command: options.Train, data: TrainingData) -> Any:
 
 
 def _net_option(net: str, word: str) -> tuple[str, Any]:
-    parameters = inspect.signature(ARCHITECTURES[net]).parameters
+    parameters = inspect.signature(ARCHITECTURES[net].__init__).parameters
     name, _, text = word.partition("=")
-    own = [n for n in parameters if n not in ("input_shape", "num_classes", "dropout", "rngs")]
+    own = [n for n, p in parameters.items() if p.kind == p.KEYWORD_ONLY]
+    own = [n for n in own if n not in ("dropout", "rngs")]
     if name not in own:
         raise InputError(f"{net} has no option {name}; it has {', '.join(own) or 'none'}")
 

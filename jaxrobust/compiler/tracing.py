@@ -170,12 +170,11 @@ def written_as(node: Node) -> str:
 
 def is_result_of(node: Node, function: str) -> bool:
     """Whether it is what a function of that name, with a derivative of its own, returns."""
-    *callers, equation = node.origin or [None]
-    callee = jaxprs.callee(callers[-1]) if callers else None
+    callee = jaxprs.callee(node.origin[-2]) if len(node.origin) > 1 else None
     if callee is None or not callee.has_own_derivative:
         return False
-    code = jaxprs.opened(callee.code)
-    return code.debug_info.func_name == function and equation.outvars[node.index] in code.outvars
+    code, result = jaxprs.opened(callee.code), node.origin[-1].outvars[node.index]
+    return code.debug_info.func_name == function and result in code.outvars
 
 
 def is_known(node: Node) -> bool:

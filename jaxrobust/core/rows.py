@@ -1,14 +1,12 @@
 """Small helpers for arrays and pytrees with one row per example."""
 
 import hashlib
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-T = TypeVar("T")
 
 
 def per_row(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
@@ -16,7 +14,7 @@ def per_row(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
     return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
 
 
-def where_rows(mask: Array, chosen: T, otherwise: T) -> T:
+def where_rows[T](mask: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(per_row(mask, a), a, b), chosen, otherwise)
 
 
@@ -24,7 +22,7 @@ def take_rows(rows: Any, indices: Any) -> Any:
     return jax.tree.map(lambda a: a[indices], rows)
 
 
-def padded(rows: T, size: int) -> T:
+def padded[T](rows: T, size: int) -> T:
     """Filled up to `size` rows by starting again, so that a fixed shape holds only real inputs."""
 
     def fill(a: Any) -> Any:

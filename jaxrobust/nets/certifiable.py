@@ -63,7 +63,9 @@ class CertifiableCNN(Classifier):
         # Batch norm would cancel a bias.
         how: dict[str, Any] = {"use_bias": False, "kernel_init": interval_init, "rngs": rngs}
         normed = partial(_Normed, rngs=rngs)
-        (*space, width), self.convolutions, self.hidden = self.layout, nnx.List(), nnx.List()
+        self.convolutions: nnx.List[_Normed] = nnx.List()
+        self.hidden: nnx.List[_Normed] = nnx.List()
+        *space, width = self.layout
         for count, stride in zip(self.channels, self.strides, strict=True):
             window = (stride + 2,) * len(space)
             self.convolutions.append(normed(nnx.Conv(width, count, window, stride, **how)))

@@ -34,7 +34,8 @@ class _Residual(Classifier):
         """`stages` has the channels and the number of blocks of each."""
         check_choice("activation", self.activation, tuple(_ACTIVATIONS))
         conv = partial(_conv, axes=len(self.layout) - 1, rngs=rngs)
-        self.stem, self.blocks, width = conv(self.layout[-1], stem, 3, 1), nnx.List(), stem
+        self.stem, width = conv(self.layout[-1], stem, 3, 1), stem
+        self.blocks: nnx.List[_Block] = nnx.List()
         for stage, (channels, count) in enumerate(stages):
             for place in range(count):
                 stride = 2 if stage and not place else 1

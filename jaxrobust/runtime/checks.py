@@ -1,14 +1,11 @@
 """Checks on a model that would otherwise give a misleading result."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.errors import TraceContextError
 from jax import Array
 
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.errors import InputError, refusing
 from jaxrobust.models import Model
 from jaxrobust.models.heads import refusals
@@ -57,7 +54,7 @@ def chance_hint(logits: np.ndarray, y: np.ndarray) -> str:
     )
 
 
-@partial(tuned_jit, static_argnums=(), runs_once=True)
+@jax.jit
 def _probe(model: Model, a: Array, b: Array) -> Array:
     """Logits of two examples, each from three positions in two different batches."""
     with jax.default_matmul_precision("highest"):

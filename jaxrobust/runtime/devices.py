@@ -7,18 +7,15 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import fingerprint
 from jaxrobust.errors import InputError, ProcessLost
-
-T = TypeVar("T")
 
 ROWS, WHOLE = PartitionSpec("rows"), PartitionSpec()
 
@@ -27,7 +24,7 @@ def chosen_device() -> Any:
     return jax.config.jax_default_device  # type: ignore[attr-defined]
 
 
-def with_callers_settings(fn: Callable[..., T]) -> Callable[..., T]:
+def with_callers_settings[T](fn: Callable[..., T]) -> Callable[..., T]:
     """For another thread. What `jax.default_device` and its like set holds in one thread only."""
     options = [option for option in vars(jax).values() if type(option) is type(jax.default_device)]
     wanted = [option.value for option in options]
@@ -71,7 +68,7 @@ def _mesh(*devices: Any) -> Mesh:
     return Mesh(np.array(devices), tuple(ROWS), axis_types=(AxisType.Auto,))
 
 
-def place(tree: T, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> T:
+def place[T](tree: T, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> T:
     """Put arrays on the mesh. Every process must hold the same values."""
     if mesh is None:
         device = None if isinstance(chosen_device(), str) else chosen_device()
@@ -97,7 +94,7 @@ def _addressable(leaf: Any) -> Any:
     return leaf.addressable_data(0)
 
 
-def unplaced(tree: T) -> T:
+def unplaced[T](tree: T) -> T:
     """Arrays on a mesh as ordinary ones, bound to no device or other process."""
 
     def copy(leaf: Any) -> Any:
@@ -112,14 +109,14 @@ def unplaced(tree: T) -> T:
     return jax.tree.map(copy, tree)
 
 
-def split_rows(fn: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+def split_rows[T](fn: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     """Jit `fn(common, rows)`, giving each local device a share of `rows` and all of `common`.
 
     Rows must not affect each other. The devices then never communicate, so each leaves its loops
     when its own rows are done.
     """
 
-    @partial(tuned_jit, static_argnums=0, compile_quickly=True)
+    @partial(jax.jit, static_argnums=0)
     def compiled(mesh: Mesh | None, common: Any, rows: Any) -> T:
         if mesh is None:
             return fn(common, rows)
@@ -134,7 +131,7 @@ def split_rows(fn: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     return run
 
 
-def from_every_process(tree: T) -> list[T]:
+def from_every_process[T](tree: T) -> list[T]:
     """Each process's host arrays, which must have the same shapes, in the processes' order."""
     if process_count() == 1:
         return [tree]

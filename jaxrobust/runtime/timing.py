@@ -11,14 +11,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
-from typing import TypeVar
 
 import numpy as np
 
 from jaxrobust.errors import check_positive
 from jaxrobust.runtime import devices
-
-T = TypeVar("T")
 
 _TICK_SECONDS, _THREAD = 0.2, "jaxrobust-work"
 
@@ -44,7 +41,7 @@ def deadline_in(seconds: float | None) -> float:
     return monotonic() + seconds
 
 
-def by_deadline(
+def by_deadline[T](
     deadline: float, work: Callable[[], T], tick: Callable[[], None] = lambda: None
 ) -> T:
     """Return `work()`, or raise `OutOfTime`. Meanwhile `tick` is called several times a second.
@@ -87,7 +84,7 @@ def meanwhile(chores: Iterable[Callable[[], object]]) -> Iterator[None]:
         pool.shutdown(cancel_futures=True)
 
 
-def result_of(future: futures.Future[T]) -> T:
+def result_of[T](future: futures.Future[T]) -> T:
     """Within `by_deadline`: wait for it only so long as the caller does."""
     while (job := _JOB.get()) and not futures.wait([future], _TICK_SECONDS).done:
         if job.is_abandoned:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jaxrobust.core.shapes import Array, Box, Inputs, Keys, Lengths, Numbers, Pe
 from jaxrobust.errors import InputError
 from jaxrobust.threats import geometry
 from jaxrobust.threats.units import Units
-
-T = TypeVar("T")
 
 # The first methods shape the set of allowed points, and the others rest on its shape.
 _SHAPING = {"project", "eps_for", "room", "clip"}
@@ -209,7 +207,7 @@ class Threat(ABC):
         """
         raise self._declined("a minimum-norm attack")
 
-    def variant(self, attack: str, **by_name: T) -> T:
+    def variant[T](self, attack: str, **by_name: T) -> T:
         """Of an attack's forms for different threats, the one for this threat's `name`."""
         if self.name not in by_name:
             raise self._declined(attack)

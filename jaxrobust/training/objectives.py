@@ -7,7 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array, lax
 
@@ -201,15 +200,15 @@ class RobustLogistic:
         )
         if y.ndim == 1:
             return loss(y, threat)
-        return y[:, 0] * loss(np.zeros(len(x)), threat) + y[:, 1] * loss(np.ones(len(x)), threat)
+        return y[:, 0] * loss(jnp.zeros(len(x)), threat) + y[:, 1] * loss(jnp.ones(len(x)), threat)
 
 
-def hardened(y: Array) -> Array:
+def hardened(y: Any) -> Any:
     """The likeliest class of soft labels, which is the one that attacks and bounds defend."""
     return y if y.ndim == 1 else y.argmax(axis=1)
 
 
-def is_right(logits: Array, y: Array) -> Array:
+def is_right(logits: Any, y: Any) -> Any:
     return ~achieved(logits, hardened(y))
 
 

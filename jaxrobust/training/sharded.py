@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.core.rows import padded, round_up, take_rows
 from jaxrobust.runtime import devices
 from jaxrobust.training.several import with_threats
@@ -37,7 +36,7 @@ class Trainer:
         return figures
 
 
-@partial(tuned_jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1))
 def _step(
     mesh: Mesh | None, count: int, state: TrainState, recipe: Recipe, batch: Any, seed: Array
 ) -> tuple[TrainState, dict[str, Array]]:

@@ -107,7 +107,7 @@ class Validator:
         except NoGradient as error:
             warnings.warn(f"validation counts no example as robust: {error}", stacklevel=1)
             return np.zeros(len(self.x), bool)
-        return ~result.success
+        return ~np.asarray(result.success)
 
     def _held_by_intervals(self, model: Model, threat: Threat) -> np.ndarray:
         task = Task.of(model, self.x, self.y, threat)

@@ -49,7 +49,11 @@ def test_demo(cli, tmp_path):
     summary = json.loads(cli("attack jaxrobust-demo-2/robust.safetensors --steps 50 --json"))
     assert 100 * summary["robust_accuracy"] == pytest.approx(robust[1], abs=0.06)
     assert "Model Mimic" in table
-    assert "Between" in Path("jaxrobust-demo-2/report.html").read_text()
+    proved, unbroken = map(float, re.search(r"certified +([\d.]+)% +([\d.]+)%", table).groups())
+    assert 88 < proved <= unbroken < proved + 3
+    page = Path("jaxrobust-demo-2/report.html").read_text()
+    assert "certified.safetensors" in page
+    assert f"{proved:.2f}%" in page
     assert "already exists" in cli("demo --out jaxrobust-demo-2", status=1)
 
 

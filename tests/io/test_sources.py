@@ -344,6 +344,34 @@ def test_a_tfds_data_set_in_the_default_format(offline, digits):
     np.testing.assert_array_equal(jrb.load_data(folder, "test[1:5]")[0], x[1:5])
 
 
+def assert_streams_as_it_loads(source, split, **options):
+    loaded = jrb.load_dataset(source, split, **options)
+    stream = jrb.open_data(source, split, **options)
+    inputs, labels = zip(*[stream[row] for row in reversed(range(len(stream)))][::-1], strict=True)
+    np.testing.assert_array_equal(inputs, loaded.x, strict=True)
+    assert (list(labels), stream.class_names) == (loaded.y.tolist(), loaded.class_names)
+
+
+def test_tfds_streams_as_it_loads(offline, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+        JaxrobustDigits(file_format="array_record").download_and_prepare()
+    assert_streams_as_it_loads("jaxrobust_digits", "test[3:]", size=14)
+    assert_streams_as_it_loads(STORED / "tfds", "test[1:5]")
+
+
+def test_a_folder_streams_as_it_loads(tmp_path):
+    for row, pixels in enumerate([*COLOUR[:5], GREY[0]]):
+        (tmp_path / str(Y[row])).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / str(Y[row]) / f"{row}.png")
+    assert_streams_as_it_loads(tmp_path, "train")
+    assert_streams_as_it_loads(tmp_path, "train", size=4)
+    rest = jrb.open_data(tmp_path).without(np.array([0, 2, 3]))
+    np.testing.assert_array_equal([x for x, _ in rest], jrb.load_data(tmp_path)[0][[1, 4, 5]])
+    with pytest.raises(jrb.InputError, match="cannot be streamed"):
+        jrb.open_data("mnist-sample")
+
+
 @pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="would download")
 def test_tfds_errors_name_the_fix(offline):
     with pytest.raises(jrb.InputError, match=r"\[tensorflow\]"):

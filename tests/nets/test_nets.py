@@ -1,12 +1,15 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from toys import uniform
+from toys import SMALL, uniform
 
 import jaxrobust as jrb
+from jaxrobust.nets.certifiable import interval_init
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
@@ -67,6 +70,49 @@ def test_default_sizes_and_dropout(name, count):
     assert sum(p.size for p in jax.tree.leaves(nnx.state(net, nnx.Param))) == count
     assert not np.allclose(net(x), net(x))
     np.testing.assert_array_equal(jrb.as_model(net)(x), jrb.as_model(net)(x[..., 0]))
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        # The last batch norm, which some versions of this one lack, has 1,024 of them.
+        (jrb.nets.PreActResNet, 11_172_170),
+        (jrb.nets.WideResNet, 36_479_194),
+        (partial(jrb.nets.WideResNet, depth=34), 46_160_474),
+    ],
+)
+def test_residual_networks_have_their_published_sizes(build, count):
+    outline = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    assert sum(p.size for p in jax.tree.leaves(nnx.state(outline, nnx.Param))) == count
+
+
+@pytest.mark.parametrize("shape", [(9, 7, 3), (6, 5), (13,)])
+@pytest.mark.parametrize("name", SMALL)
+def test_new_networks_take_any_shape(name, shape):
+    def logits(x):
+        return jrb.nets.ARCHITECTURES[name](shape, 3, **SMALL[name], rngs=nnx.Rngs(0))(x)
+
+    assert jax.eval_shape(logits, uniform(2, *shape)).shape == (2, 3)
+
+
+def test_interval_init_keeps_an_intervals_width():
+    """Half of the ReLUs are off, so the weights' magnitudes must sum to 2."""
+    kernel = interval_init(jax.random.key(0), (3, 3, 64, 128))
+    assert np.abs(kernel).sum(axis=(0, 1, 2)).mean() == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("wide-resnet", {"depth": 27}, "10, 16, 22"),
+        ("wide-resnet", {"depth": 6 * 10**9 + 4}, "10, 16, 22"),
+        ("preact-resnet", {"activation": "gelu"}, "'relu', 'silu'"),
+        ("certifiable", {"strides": (2,)}, "as many strides"),
+    ],
+)
+def test_bad_architectures(name, options, cause):
+    with pytest.raises(jrb.InputError, match=cause):
+        jrb.nets.ARCHITECTURES[name](**options, rngs=nnx.Rngs(0))
 
 
 def test_channels_first_colour_is_refused():

@@ -8,7 +8,7 @@ import optax
 import pytest
 import safetensors.numpy
 from flax import nnx
-from toys import STORED, uniform
+from toys import SMALL, STORED, uniform
 
 import jaxrobust as jrb
 
@@ -17,9 +17,16 @@ pytestmark = pytest.mark.usefixtures("compile_quickly")
 X = uniform(4, 8, 8, 1)
 
 
-@pytest.mark.parametrize("architecture", jrb.nets.ARCHITECTURES.values())
-def test_a_built_in_network_is_rebuilt_and_trains_on(tmp_path, architecture):
-    net = architecture((8, 8, 1), 3, dropout=0.3, rngs=nnx.Rngs(1))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in SMALL))
+        for name in jrb.nets.ARCHITECTURES
+    ],
+)
+def test_a_built_in_network_is_rebuilt_and_trains_on(tmp_path, name):
+    options = SMALL.get(name, {}) | {"dropout": 0.3, "rngs": nnx.Rngs(1)}
+    net = jrb.nets.ARCHITECTURES[name]((8, 8, 1), 3, **options)
     net.output.kernel.set_value(np.asfortranarray(net.output.kernel[...]))
     jrb.save_net(tmp_path / "new folder" / "net", net)
     loaded = jrb.load_net(tmp_path / "new folder" / "net")

@@ -8,31 +8,14 @@ import optax
 import pytest
 from flax import nnx
 from scipy import special
-from toys import uniform
+from trainees import ADAM, ROBUST, SGD, X, Y, custom, logistic, weights
 
 import jaxrobust as jrb
 from jaxrobust.runtime.checkpoints import open_checkpoint
 from jaxrobust.training import Recipe, SaddlePoint, Standard, TrainState, train_step
 from jaxrobust.training.sharded import Trainer
 
-X = uniform(50, 6)
-Y = (X[:, 0] > X[:, 1]).astype(np.int32)
-KEY, SGD, ADAM = jax.random.key(0), optax.sgd(0.5), optax.adam(1e-2)
-ROBUST = SaddlePoint(jrb.Linf(0.05))
-
-
-def logistic(seed=0):
-    return jrb.nets.LogisticRegression((6,), 2, rngs=nnx.Rngs(seed))
-
-
-def custom():
-    rngs = nnx.Rngs(0)
-    hidden = nnx.Linear(6, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0.9, rngs=rngs), nnx.relu
-    return nnx.Sequential(*hidden, nnx.Dropout(0.2, rngs=rngs), nnx.Linear(8, 2, rngs=rngs))
-
-
-def weights(net):
-    return nnx.to_pure_dict(nnx.state(net, nnx.Not(nnx.RngState)))
+KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +110,8 @@ def test_another_run_neither_resumes_nor_overwrites(tmp_path):
         ({"seed": 1}, "seed = 0"),
         ({"epochs": 11}, "epochs = 10"),
         ({"y": 1 - Y}, "data"),
+        ({"ema": 0.9}, "ema = None"),
+        ({"validation": (X, Y)}, "validation = None"),
         ({"net": logistic(1)}, "initial_weights"),
         ({"objective": SaddlePoint(jrb.Linf(0.1))}, "objective.threat.eps = 0.05"),
         ({"objective": replace(ROBUST, threat=jrb.L2(0.05))}, "objective.threat.norm = Linf"),
@@ -214,6 +199,16 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
         ({"epochs": 0}, "epochs"),
         ({"ramp_epochs": 11}, "would not reach eps"),
         ({"learning_rate": -1}, "learning_rate"),
+        ({"optimizer": "lion"}, "'adam', 'sgd'"),
+        ({"optimizer": SGD, "clip_norm": 1}, "clip_norm or optimizer"),
+        ({"ema": 1}, "ema must be at least 0 and below 1"),
+        ({"patience": 2}, "patience needs validation"),
+        ({"y": None}, "y is None"),
+        ({"x": X.tolist(), "y": None}, "y is None"),
+        ({"y": np.full((50, 2), 0.4)}, "no soft label"),
+        ({"validation": X}, "must be a pair"),
+        ({"validation": (X, Y + 1)}, "the validation y"),
+        ({"validation": (X + 1, Y), "objective": ROBUST}, "the validation x ranges"),
         ({"resume": True}, "needs the checkpoint"),
     ],
 )

@@ -62,6 +62,42 @@ def test_draws_follow_the_stated_distribution():
     )
 
 
+def draws_of(transform, x):
+    return np.asarray(jax.vmap(transform, (0, None))(KEYS, x))
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (6, 5, 3)])
+def test_crop_draws_each_window_of_the_padded_image_evenly(shape):
+    x = uniform(*shape)
+    frame = np.pad(x, [(2, 2), (2, 2), (0, 0)][: x.ndim])
+    windows = [frame[a : a + 6, b : b + 5] for a in range(5) for b in range(5)]
+    found, counts = np.unique(draws_of(tf.Crop(2), x), axis=0, return_counts=True)
+    np.testing.assert_array_equal(found, np.unique(windows, axis=0))
+    assert stats.chisquare(counts).pvalue > 0.01
+
+
+def test_flip_mirrors_half_of_the_time():
+    x = uniform(6, 5, 3)
+    found, counts = np.unique(draws_of(tf.Flip(), x), axis=0, return_counts=True)
+    np.testing.assert_array_equal(found, np.unique([x, x[:, ::-1]], axis=0))
+    assert stats.chisquare(counts).pvalue > 0.01
+
+
+def test_cutout_blacks_out_a_square_round_any_pixel():
+    expected = np.ones((6, 5, 6, 5, 3))
+    for row, column in np.ndindex(6, 5):
+        expected[row, column, max(row - 2, 0) : row + 2, max(column - 2, 0) : column + 2] = 0
+    found = np.unique(draws_of(tf.Cutout(4), np.ones((6, 5, 3), "f4")), axis=0)
+    np.testing.assert_array_equal(found, np.unique(expected.reshape(-1, 6, 5, 3), axis=0))
+
+
+@pytest.mark.parametrize("transform", [tf.Crop(1), tf.Flip(), tf.Cutout(2)], ids=str)
+def test_a_grid_holds_only_what_can_be_drawn(transform):
+    x = uniform(6, 5, 1)
+    drawn = {image.tobytes() for image in draws_of(transform, x)}
+    assert {np.asarray(transform.apply(row, x)).tobytes() for row in transform.grid(5)} <= drawn
+
+
 def test_a_composition_has_the_product_grid():
     shifts, angles = tf.Compose(tf.Translation(1), tf.Rotation(5)).grid(3)
     assert len(np.unique(np.column_stack([shifts, angles]), axis=0)) == 27

@@ -12,7 +12,6 @@ import onnx
 import onnxruntime
 from jax import Array
 
-from jaxrobust.compiler.options import tuned_jit
 from jaxrobust.errors import InputError, first_line, refusing
 from jaxrobust.models.onnx.ends import Type, inputs_of, shape_of
 from jaxrobust.models.onnx.graph import Graph
@@ -119,7 +118,7 @@ class Comparison:
         return np.allclose(ours, theirs, 0, share * largest + 1e-6)
 
 
-@partial(tuned_jit, static_argnums=(0, 1), runs_once=True)
+@partial(jax.jit, static_argnums=(0, 1))
 def _values(graph: Graph, names: tuple[str, ...], weights: Any, x: Array) -> list[Array]:
     with jax.default_matmul_precision("highest"):
         values = graph.run(weights, x)

@@ -148,7 +148,7 @@ def _filled(shape: Any, *, value: Any = None) -> Any:
     if fill.dtype != np.float32 or math.prod(sizes) <= _LARGE:
         return np.full(sizes, fill)
     # A large constant would be copied into every compiled program. Without the barrier, YNNPACK
-    # in jax 0.10 convolves wrongly with a kernel that is a broadcast.
+    # has convolved wrongly with a kernel that is a broadcast.
     return jax.lax.optimization_barrier(jnp.full(sizes, fill))
 
 
