@@ -58,6 +58,7 @@ nav:
       - Proofs: proofs.md
       - Attacks: attacks.md
       - Training: training.md
+      - Recipes: recipes.md
       - Attacks by queries: blackbox.md
       - Probabilistic certificates: certificates.md
       - Command line: cli.md

@@ -9,9 +9,8 @@ from jaxrobust.cli import inputs, options
 from jaxrobust.errors import InputError
 from jaxrobust.io.data import open_stream
 from jaxrobust.io.dataset import Dataset
+from jaxrobust.io.image_folder import split_named
 from jaxrobust.io.stream import Stream
-
-_TEST_SPLITS = "test", "testing", "t10k"
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,11 @@ def _count(wanted: str, available: int) -> int:
 
 
 def _other_split(command: options.Train, split: str, trained: Any) -> Dataset:
-    if split.lower().partition("[")[0] in (*_TEST_SPLITS, "train", "training"):
+    # tensorflow-datasets also takes sums of splits, and "all".
+    if any(
+        part.strip().startswith("all") or split_named(part) in ("train", "test")
+        for part in split.split("+")
+    ):
         raise InputError(
             f"--validation {split} would choose the network by examples that train or test it: "
             "hold some out instead, as with --validation 0.1"

@@ -168,13 +168,14 @@ def written_as(node: Node) -> str:
     return " at ".join(filter(None, ["/".join(public), *lines[:1]]))
 
 
-def is_result_of(node: Node, function: str) -> bool:
-    """Whether it is what a function of that name, with a derivative of its own, returns."""
+def jax_function(node: Node) -> str | None:
+    """The name of the function of JAX's, with its own derivative, whose result this is."""
     callee = jaxprs.callee(node.origin[-2]) if len(node.origin) > 1 else None
     if callee is None or not callee.has_own_derivative:
-        return False
+        return None
     code, result = jaxprs.opened(callee.code), node.origin[-1].outvars[node.index]
-    return code.debug_info.func_name == function and result in code.outvars
+    is_jaxs = Path(code.debug_info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    return code.debug_info.func_name.lstrip("_") if is_jaxs and result in code.outvars else None
 
 
 def is_known(node: Node) -> bool:

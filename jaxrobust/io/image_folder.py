@@ -128,7 +128,7 @@ def _unwrapped(folder: Path) -> Path:
     """Unpacking an archive often leaves its folders inside one more."""
     while len(names := _subfolders(folder)) == 1 and not any(_loose_images(folder)):
         inner = folder / names[0]
-        if _split_named(inner.name) and not _split_named(folder.name):
+        if split_named(inner.name) and not split_named(folder.name):
             break
         if not _subfolders(inner) or any(_loose_images(inner)):
             break
@@ -136,7 +136,7 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _split_named(name: str) -> str | None:
+def split_named(name: str) -> str | None:
     """The split that a name such as training_set, seg_test or TrainImages speaks of."""
     words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
     stems = (word.removesuffix("set").removesuffix("data") for word in words)
@@ -147,12 +147,12 @@ def _split_named(name: str) -> str | None:
 def _splits_of(root: Path) -> dict[str, Path]:
     """By folder name. A class may be called "train", but then it holds images and not folders."""
     names = _subfolders(root)
-    named = [name for name in names if _split_named(name)]
+    named = [name for name in names if split_named(name)]
     splits = {name: _unwrapped(root / name) for name in named if _subfolders(root / name)}
     beside_classes = any(any(_loose_images(root / name)) for name in names if name not in named)
     if beside_classes:
         return {name: folder for name, folder in splits.items() if name.lower() in _SPLITS}
-    if not splits and names == named and len({*map(_split_named, named)}) > 1:
+    if not splits and names == named and len({*map(split_named, named)}) > 1:
         return {name: root / name for name in named}  # They have no labels.
     return splits
 
@@ -173,7 +173,7 @@ def _split_folder(root: Path, split: str) -> Path:
         _check_classes_come_first(root)
         return root
     wanted = _SPLITS.get(split, split)
-    found = [split] if split in splits else [n for n in splits if _split_named(n) == wanted]
+    found = [split] if split in splits else [n for n in splits if split_named(n) == wanted]
     if not found:
         raise InputError(f"{root} has no {split} split, only {', '.join(splits)}")
     if len(found) > 1:

@@ -75,7 +75,7 @@ class Validator:
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint records."""
-        threats = {str(place): threat for place, threat in enumerate(self.threats)}
+        threats = {"count": len(self.threats), **dict(enumerate(self.threats, 1))}
         rest = {"validation_threat": threats, "validation_attack": self.attack}
         return {"validation": fingerprint((self.x, self.y)), **rest}
 

@@ -66,6 +66,9 @@ def test_a_recipe_runs_and_gives_way_to_other_options(train, name):
     ("options", "cause"),
     [
         ("--validation test", "train or test it"),
+        ("--validation seg_test", "train or test it"),
+        ("--validation validation+train[:5]", "train or test it"),
+        ("--validation all", "train or test it"),
         ("--validation val", "has no splits"),
         ("--validation 40", "some of the 40 examples"),
         ("--validation 1.5", "share or whole number"),

@@ -152,6 +152,9 @@ def test_one_probability_has_its_threshold_at_a_half(name):
         lambda s: jnp.exp(s) / (1 + jnp.exp(s)),
         jax.nn.log_sigmoid,
         jax.scipy.stats.norm.cdf,
+        jax.scipy.stats.norm.logcdf,
+        lambda s: 0.5 + 0.5 * jax.nn.soft_sign(s),
+        lambda s: 0.5 + 0.5 * (s / (1 + jnp.abs(s))),
         lambda s: jax.nn.sigmoid(s) ** 2,
         lambda s: 1 - (1 - jax.nn.sigmoid(jnp.c_[s, s])).prod(axis=1),
         lambda s: nnx.avg_pool(jax.nn.hard_sigmoid(jnp.c_[s, s])[..., None], (2,))[:, 0],
@@ -162,6 +165,11 @@ def test_a_probability_is_known_by_its_range(fn):
         0,
         1,
     ]
+
+
+def test_a_quotient_that_may_be_a_probability_is_refused():
+    with pytest.raises(jrb.InputError, match="its division leaves open"):
+        jrb.predict(lambda x: 0.5 + 0.5 * x[:, 0] / jnp.sqrt(1 + x[:, 0] ** 2), [[-1], [1]])
 
 
 @pytest.mark.parametrize(

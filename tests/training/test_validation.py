@@ -108,6 +108,13 @@ def test_a_version_3_run_resumes_to_what_it_would_have_reached(tmp_path):
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-3)
 
 
+def test_a_run_validated_against_fewer_threats_does_not_resume(tmp_path):
+    options = {"epochs": 1, "checkpoint": tmp_path / "run", "resume": True}
+    jrb.train(logistic(), X, Y, validation=MISLED, **options)
+    with pytest.raises(jrb.InputError, match=r"validation_threat\.count = 0"):
+        jrb.train(logistic(), X, Y, validation=Validation(*MISLED, jrb.L2(0.1)), **options)
+
+
 def test_a_file_with_no_history_says_so():
     with pytest.raises(jrb.InputError, match="no history"):
         load_history(STORED / "version2.safetensors")

@@ -16,25 +16,38 @@ ANYTHING: Range = (-math.inf, math.inf)
 _SELECTIONS = tracing.MOVES | {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"}
 _PRODUCTS = tracing.PRODUCTS | {"mul", "reduce_sum", "reduce_window_sum"}
 _OTHERS = {"neg", "sub", "div", "clamp", "abs", "erfc", "square", "integer_pow", "reduce_prod"}
+_OTHERS |= {"sign"}
 _WITH_RULES = _SELECTIONS | _PRODUCTS | _OTHERS | {*RISING, "input", "convert_element_type"}
 _MAY_BOUND = {"logistic", "exp", "tanh", "erf", "min", "clamp", "sin", "cos", "atan"}
 _MAY_BOUND |= {"scan", "cond", "while", "pure_callback"}
+# JAX computes these from polynomials and bits, whose range is not plain.
+_SPECIAL_RANGES: dict[str | None, Range] = {"ndtr": (0, 1), "log_ndtr": (-math.inf, 0)}
 
 
 def tail(output: Node) -> set[str]:
     """The operations on real numbers between the last weight layers and `output`."""
+    return {node.operation for node in _tail_nodes(output)}
+
+
+def _tail_nodes(output: Node) -> list[Node]:
     layers = {node for node in tracing.in_order(output) if node.operation in tracing.PRODUCTS}
-    nodes = tracing.in_order(output, layers)
-    return {node.operation for node in nodes if node.moving and tracing.is_real(node)}
+    return [n for n in tracing.in_order(output, layers) if n.moving and tracing.is_real(n)]
 
 
 def unread(output: Node) -> list[str]:
     """Operations for want of whose rules `value_range` may have missed that `output` is bounded."""
     lowest, highest = value_range(output)
     used = tail(output)
-    if math.isfinite(highest - lowest) or not used & _MAY_BOUND:
+    if math.isfinite(highest - lowest):
         return []
-    return sorted(used - _WITH_RULES)
+    # A quotient of two functions of one number may be bounded, as z / sqrt(1 + z * z) is.
+    if "reduce_sum" not in used and any(map(_divides_by_a_value, _tail_nodes(output))):
+        return ["division"]
+    return sorted(used - _WITH_RULES) if used & _MAY_BOUND else []
+
+
+def _divides_by_a_value(node: Node) -> bool:
+    return node.operation == "rsqrt" or (node.operation == "div" and node.inputs[1].moving)
 
 
 def value_range(output: Node) -> Range:
@@ -51,9 +64,12 @@ def value_range(output: Node) -> Range:
 
 def _range(node: Node, ranges: dict[Node, Range]) -> Range:
     name, operands = node.operation, [ranges[operand] for operand in node.inputs]
-    # JAX computes the normal distribution from polynomials and bits, whose range is not plain.
-    if node.type.dtype == bool or tracing.is_result_of(node, "_ndtr"):
+    if node.type.dtype == bool:
         return 0, 1
+    if (function := tracing.jax_function(node)) in _SPECIAL_RANGES:
+        return _SPECIAL_RANGES[function]
+    if name == "sign":
+        return np.sign(operands[0][0]), np.sign(operands[0][1])
     if name == "constant" and tracing.is_known(node) and _is_number(node) and node.type.size:
         values = np.asarray(node.apply(), np.float64)
         return values.min(), values.max()
@@ -90,6 +106,8 @@ def _range(node: Node, ranges: dict[Node, Range]) -> Range:
     if name == "div" and operands[1][0] >= 0:
         if operands[0][0] >= 0 and _is_share(node.inputs[0], node.inputs[1], ranges):
             return 0, 1
+        if _is_soft_sign(node.inputs[0], node.inputs[1], ranges):
+            return np.sign(operands[0][0]).clip(max=0), np.sign(operands[0][1]).clip(min=0)
         return _range_of_products(node, [operands[0], 1 / np.abs(operands[1])[::-1]])
     return ANYTHING
 
@@ -108,6 +126,15 @@ def _range_of_products(node: Node, operands: list[Any]) -> Range:
     ends = terms * np.where(np.isnan(corners), 0, corners).ravel()
     # Padding leaves some terms out.
     return _hull([np.append(ends, [0] * ("padding" in node.params))])
+
+
+def _is_soft_sign(part: Node, whole: Node, ranges: dict[Node, Range]) -> bool:
+    """Whether `whole` is `abs(part)` plus something that is never negative."""
+    return (
+        whole.operation == "add"
+        and all(ranges[term][0] >= 0 for term in whole.inputs)
+        and any(term.operation == "abs" and is_same(term.inputs[0], part) for term in whole.inputs)
+    )
 
 
 def _is_share(part: Node, whole: Node, ranges: dict[Node, Range]) -> bool:
