@@ -59,11 +59,11 @@ def _trained(
     _say("Retraining it on attacked images")
     train("robust", nets["standard"], jrb.training.SaddlePoint(threat), epochs=15, ramp_epochs=2)
     _say("Training a third on interval bounds too, so that it can be certified")
-    start = jrb.nets.CertifiableCNN(
-        channels=(16, 32), strides=(3, 2), hidden=(128,), sharpness=30, rngs=nnx.Rngs(seed)
+    start = jrb.nets.CertifiableCNN(channels=(), sharpness=30, rngs=nnx.Rngs(seed))
+    objective, shifts = jrb.training.MixedBound(threat, 0.8), jrb.transforms.Crop(1)
+    train(
+        "certified", start, objective, epochs=20, ramp_epochs=2, learning_rate=0.01, augment=shifts
     )
-    objective = jrb.training.MixedBound(threat, interval_weight=0.8)
-    train("certified", start, objective, epochs=10, ramp_epochs=2, learning_rate=0.01)
     return nets
 
 

@@ -193,7 +193,7 @@ class Train(Cluster, Ball, Common):
     patience: int | None = None
     """Stop after this many epochs with no better one."""
     curves: Path | None = None
-    """A PNG file for the curves of loss and accuracy, drawn anew after each epoch."""
+    """A PNG file for the curves of loss and accuracy, updated as training goes."""
     epochs: int = 10
     """Passes over the training split."""
     batch_size: int = 128

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -41,6 +42,7 @@ _PASSED_ON = (
     *("weight_decay", "l1_decay", "ema", "weight_perturbation", "label_smoothing"),
     *("bfloat16", "seed", "resume", "overwrite"),
 )
+_SECONDS_BETWEEN_DRAWINGS = 10
 _SHOWN = {"accuracy": "clean", "robust_accuracy": "attacked", "interval_accuracy": "intervals"}
 
 
@@ -60,13 +62,18 @@ def run(command: options.Train) -> None:
         threats = None if eps is None else _threats(command, eps, data.examples)
         settings["validation"] = training.Validation(*_pair(data.validation, start), threats)
 
+    drawn_at = time.monotonic()
+
     def show(record: dict[str, Any]) -> None:
+        nonlocal drawn_at
         tqdm.write(_line(record), log)
-        _draw(command)
+        if time.monotonic() - drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            _draw(command)
+            drawn_at = time.monotonic()
 
     examples: tuple[Any, Any] = (x, y) if data.stream is None else (data.stream, None)
     net = training.train(start, *examples, objective, checkpoint=command.out, log=show, **settings)
-    _draw(command)  # A run that was already finished has shown no epoch.
+    _draw(command)
     clean, history = accuracy(net, x, y), training.load_history(command.out)
     best = history[-1].get("best_epoch") if history else None
     if command.json:

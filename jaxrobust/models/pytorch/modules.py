@@ -109,11 +109,14 @@ def _copied(module: nn.Module) -> nn.Module:
     # A tensor that is part of a graph, such as a kept activation, refuses to be copied.
     computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
     copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
-    # deepcopy shares functions, so a lambda or a hook would go on using the user's own layers.
-    closures = [v for v in values if isinstance(v, types.FunctionType) and v.__closure__]
-    copies |= {id(fn): _with_own_cells(fn) for fn in closures}
     with refusing("the PyTorch module cannot be copied:", TypeError, RuntimeError):
         copied = copy.deepcopy(module, copies)
+    # deepcopy shares functions, so a lambda or a hook would go on using the user's own layers.
+    closures = [v for v in values if isinstance(v, types.FunctionType) and v.__closure__]
+    twins = {id(fn): _with_own_cells(fn) for fn in closures}
+    copies |= twins
+    for layer in copied.modules():
+        vars(layer).update({name: _swapped(value, twins) for name, value in vars(layer).items()})
     for fn in closures:
         for old, new in zip(fn.__closure__ or (), copies[id(fn)].__closure__, strict=True):
             with suppress(ValueError):  # The cell is empty.
@@ -126,6 +129,16 @@ def _attributes(module: nn.Module) -> Iterator[Any]:
     for value in (value for layer in module.modules() for value in vars(layer).values()):
         inside = value.values() if isinstance(value, dict) else value
         yield from inside if isinstance(value, dict | list | tuple) else [value]
+
+
+def _swapped(value: Any, twins: dict[int, Any]) -> Any:
+    """With each function's twin in its place, wherever `_attributes` looks."""
+    if isinstance(value, dict):
+        value.update({key: twins[id(one)] for key, one in value.items() if id(one) in twins})
+    elif isinstance(value, list | tuple) and any(id(one) in twins for one in value):
+        items = [twins.get(id(one), one) for one in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return twins.get(id(value), value)
 
 
 def _with_own_cells(fn: types.FunctionType) -> types.FunctionType:
