@@ -62,7 +62,7 @@ def _trained(
     start = jrb.nets.CertifiableCNN(channels=(), sharpness=30, rngs=nnx.Rngs(seed))
     objective, shifts = jrb.training.MixedBound(threat, 0.8), jrb.transforms.Crop(1)
     train(
-        "certified", start, objective, epochs=20, ramp_epochs=2, learning_rate=0.01, augment=shifts
+        "certified", start, objective, epochs=12, ramp_epochs=2, learning_rate=0.01, augment=shifts
     )
     return nets
 
@@ -102,8 +102,11 @@ def _digits(split: str) -> tuple[Any, Any]:
 def _mimic(net: nnx.Module, x: Any, y: Any, threat: jrb.Threat, holdout: Any, seed: int) -> None:
     teacher = jrb.as_model(net)
     budget = _QUERIES + len(holdout) // len(x)
+    student = jrb.nets.FC(hidden=(256,), rngs=nnx.Rngs(seed + 1))
     results = {
-        "Model Mimic": jrb.model_mimic(teacher, x, y, threat, holdout, _QUERIES, seed),
+        "Model Mimic": jrb.model_mimic(
+            teacher, x, y, threat, holdout, _QUERIES, seed, student=student
+        ),
         "Square": jrb.blackbox.square_attack(teacher, x, y, threat, budget, seed),
     }
     print(f"\nWith no gradients, and {budget} queries for each of {len(x)} images:")

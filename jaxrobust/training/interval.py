@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import PyTree
 
 from jaxrobust import losses
 from jaxrobust.attacks import FGSM, Attack
@@ -59,7 +60,9 @@ class IntervalBound(TwoPart):
         """Refuse settings that would train something else."""
         check_share("clean_weight", self.clean_weight)
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         logits, ranges = _logits_and_ranges(net, x, x, y, ramped(self.threat, strength))
         worst, metrics = _interval_loss(ranges, y)
         weight = (1 - self.clean_weight) * strength
@@ -100,10 +103,12 @@ class MixedBound(TwoPart):
 
     def search(
         self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
-    ) -> Any:
+    ) -> PyTree:
         return SaddlePoint(self.threat, self.attack).search(net, x, y, key, _eased(strength))
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         share = _eased(strength)
         logits, ranges = _logits_and_ranges(net, found, x, y, ramped(self.threat, share))
         worst, metrics = _interval_loss(ranges, y)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from jaxrobust import linear, losses
 from jaxrobust.attacks import PGD, Attack, Problem
@@ -42,12 +43,14 @@ class TwoPart(ABC):
 
     def search(
         self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
-    ) -> Any:
+    ) -> PyTree:
         """The part that takes no gradient, such as the attacked batch."""
         return x
 
     @abstractmethod
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         """The losses and the metrics, given what `search` found."""
 
     def __call__(
@@ -90,7 +93,9 @@ def check_objective(objective: Any) -> None:
 class Standard(TwoPart):
     """Cross-entropy on the clean batch."""
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         logits = training_logits(net, x)
         return losses.cross_entropy(logits, y), {"accuracy": is_right(logits, y)}
 
@@ -117,7 +122,7 @@ class SaddlePoint(TwoPart):
 
     def search(
         self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
-    ) -> Any:
+    ) -> PyTree:
         problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         if isinstance(self.attack, PGD):
             score = problem.objective(self.attack.loss)
@@ -126,7 +131,9 @@ class SaddlePoint(TwoPart):
             x_adv = problem.feasible(self.attack.search(problem)[0])
         return units.actual(x_adv)
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         logits = training_logits(net, found)
         return losses.cross_entropy(logits, y), {"robust_accuracy": is_right(logits, y)}
 
@@ -164,7 +171,7 @@ class TRADES(TwoPart):
 
     def search(
         self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
-    ) -> Any:
+    ) -> PyTree:
         problem, units = _inner_problem(net, x, y, self.threat, key, strength).evened()
         reference = problem.model(x)
 
@@ -173,7 +180,9 @@ class TRADES(TwoPart):
 
         return units.actual(self.attack.perturb(divergence, x, problem.threat, problem.keys))
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         clean, attacked = training_logits(net, x), training_logits(net, found)
         divergence = losses.kl_divergence(clean, attacked)
         metrics = {"accuracy": is_right(clean, y), "robust_accuracy": is_right(attacked, y)}

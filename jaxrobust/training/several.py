@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import PyTree
 
 from jaxrobust.core.shapes import Inputs, RandomKey, Scalar, Targets
 from jaxrobust.errors import InputError, check_choice
@@ -54,12 +55,14 @@ class Several(TwoPart):
 
     def search(
         self, net: nnx.Module, x: Inputs, y: Targets, key: RandomKey, strength: Scalar
-    ) -> Any:
+    ) -> PyTree:
         keys = jax.random.split(key, len(self.objectives))
         parts = zip(map(in_two_parts, self.objectives), keys, strict=True)
         return [part.search(net, x, y, own, strength) for part, own in parts]
 
-    def measure(self, net: nnx.Module, x: Inputs, y: Any, found: Any, strength: Scalar) -> Measured:
+    def measure(
+        self, net: nnx.Module, x: Inputs, y: Targets, found: PyTree, strength: Scalar
+    ) -> Measured:
         parts = zip(map(in_two_parts, self.objectives), found, strict=True)
         measured = [part.measure(net, x, y, own, strength) for part, own in parts]
         metrics = {f"loss_{place}": loss for place, (loss, _) in enumerate(measured, 1)}

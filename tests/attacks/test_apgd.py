@@ -62,6 +62,7 @@ def test_a_quarter_of_each_move_after_the_first_repeats_the_last():
     assert points == [-0.5, 1, 1 + 0.75 * (-1 - 1) + 0.25 * (1 + 0.5)]
 
 
+@pytest.mark.slow
 def test_in_l1_the_step_shrinks_to_a_tenth_of_eps_once_the_support_has_settled():
     threat, start = jrb.L1([1.0], None), jnp.float32([[1, 0, 0]])
     states = run(SparseAscent, threat, np.zeros(33), start, jnp.float32([3, 2, 1]))

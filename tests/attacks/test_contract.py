@@ -46,7 +46,12 @@ def network(weights=None, scale=1.0, smooth=1.0):
 Y = labels_of(network(), X)
 
 
-@pytest.fixture(params=ATTACKS, scope="module")
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "autoattack")) for name in ATTACKS
+    ],
+    scope="module",
+)
 def attack(request):
     return ATTACKS[request.param]
 

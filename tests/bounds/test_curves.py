@@ -11,6 +11,7 @@ from toys import NORMS, labels_of, mlp_params, uniform
 import jaxrobust as jrb
 from jaxrobust.bounds import comparison, graph, network
 from jaxrobust.bounds.activations import Band
+from jaxrobust.bounds.intervals import interval_margins
 from jaxrobust.bounds.layers import Curve, Maximum
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
@@ -85,6 +86,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(("name", "norm"), [(n, NORMS[i % 3]) for i, n in enumerate(LAYERS)])
+@pytest.mark.slow
 def test_no_point_of_a_dense_grid_is_below_a_bound_and_branching_closes_the_gap(name, norm):
     def net(params, x):
         (w, b), (v, c) = params[0]
@@ -169,6 +171,6 @@ def test_training_has_intervals_for_them_too(name):
     (w, b), (v, c) = mlp_params([3, 8, 2])
     model, x = jrb.as_model(lambda x: LAYERS[name](x @ w + b) @ v + c), uniform(4, 3)
     y, threat = labels_of(model, x), jrb.Linf(0.001)
-    found = jax.jit(jrb.training.interval.interval_margins)(model, x, y, threat).min(axis=1)
+    found = jax.jit(interval_margins)(model, x, y, threat).min(axis=1)
     lead = -jrb.losses.margin(model(x), y)
     assert ((lead - 0.5 < found) & (found < lead)).all()

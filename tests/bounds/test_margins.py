@@ -49,6 +49,7 @@ def test_exact_on_a_linear_model_with_many_classes(norm):
 @pytest.mark.parametrize(
     "norm", [jrb.Linf, *(pytest.param(ball, marks=pytest.mark.slow) for ball in NORMS[1:])]
 )
+@pytest.mark.slow
 def test_no_point_of_a_dense_grid_is_below_a_bound_on_random_networks(norm):
     threat, x = norm(np.geomspace(0.003, 0.5, 12)), uniform(12, 2).round(1)
     grid = np.float32(list(itertools.product(np.linspace(-1, 1, 61), repeat=2)))

@@ -62,6 +62,7 @@ def against_the_exact_distance(sizes, norm, seeds, gap):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_verdicts_equal_a_mixed_integer_programs_on_both_sides_of_the_distance(sizes, norm, gap):
     against_the_exact_distance(sizes, norm, range(5), gap)
 

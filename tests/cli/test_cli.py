@@ -72,6 +72,7 @@ def test_minimum_norm_needs_no_eps(cli):
 
 
 @pytest.mark.parametrize("option", ["--eps 0.1", "--objective trades --beta 3", "--objective fast"])
+@pytest.mark.slow
 def test_robust_training(cli, option):
     cli(f"train --data few --init net {option} --out robust")
     cli("train --data few --init net --out plain")
@@ -198,6 +199,7 @@ def test_a_users_model_with_normalisation_on_a_folder_sorted_by_class(cli, tmp_p
     assert "names 3 classes and the model has 2" in cli(command, status=1)
 
 
+@pytest.mark.slow
 def test_killed_training_resumes_to_the_same_weights(cli, tmp_path):
     command = "train --data few --net logistic --dropout 0.1 --eps 0.1 --epochs 40 --out"
     arguments = [sys.executable, "-m", "jaxrobust", *command.split(), "killed"]

@@ -34,6 +34,7 @@ def train(tmp_path, monkeypatch, capsys, digits):
 
 
 @pytest.mark.parametrize("stream", ["", "--stream"])
+@pytest.mark.slow
 def test_validation_curves_and_history(train, monkeypatch, stream):
     given, original = [], jrb.train
 

@@ -109,6 +109,7 @@ def test_logits_give_the_real_prediction_and_proofs_pass_only_leads_that_survive
 
 
 @pytest.mark.parametrize("name", ["softmax", "nudged log of softmax", "percent", "one-hot"])
+@pytest.mark.slow
 def test_a_head_changes_no_verdict_however_confident(name):
     model = jrb.as_model(lambda x: HEADS[name](100 * NET(x)))
     plain = jrb.run_attack(lambda x: 100 * NET(x), X, Y, THREAT)
@@ -119,6 +120,7 @@ def test_a_head_changes_no_verdict_however_confident(name):
     np.testing.assert_array_equal(proved.certified, expected.certified)
 
 
+@pytest.mark.slow
 def test_a_softmax_model_simply_works_everywhere():
     model = jrb.with_normalization(lambda x: jax.nn.softmax(NET(x)))
     np.testing.assert_allclose(jrb.predict(model, X), NET(X), atol=1e-5)

@@ -44,6 +44,7 @@ def test_matches_pytorch_in_logits_and_gradients(path):
 
 
 @pytest.mark.parametrize("name", ["mlp-script-2", "cnn-script-any", "resnet-dynamo-1"])
+@pytest.mark.slow
 def test_attacks_and_bounds_accept_the_model(name):
     model, x = jrb.load_model(EXPORTS / f"{name}.onnx"), ANSWERS["x"]
     y, threat = jrb.predict(model, x).argmax(axis=1), jrb.Linf([[0], [1e-3], [0.3]])

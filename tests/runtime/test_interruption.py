@@ -66,12 +66,14 @@ def stop(command, number):
     return errors
 
 
+@pytest.mark.slow
 def test_attack_keeps_its_finished_examples():
     stop("attack stuck:model --attack square --queries 9 --batch-size 1 --out r.npz", signal.SIGINT)
     saved = np.load("r.npz")
     assert (saved["index"].tolist(), saved["success"].tolist()) == ([0, 1], [True, False])
 
 
+@pytest.mark.slow
 def test_audit_keeps_its_finished_batches():
     assert "--resume --out a" in stop("audit stuck:model --batch-size 1 --out a", signal.SIGTERM)
     assert [path.name for path in Path("a").iterdir()] == ["progress.safetensors"]

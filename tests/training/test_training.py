@@ -50,6 +50,7 @@ def test_dropout_draws_afresh_each_step():
 
 
 @pytest.mark.parametrize("optimizer", [ADAM, optax.adamw(1e-2), optax.lbfgs()])
+@pytest.mark.slow
 def test_learns_with_any_optimizer(optimizer):
     net = jrb.train(logistic(), X, Y, optimizer=optimizer, epochs=300)
     assert jrb.accuracy(net, X, Y) >= 0.9

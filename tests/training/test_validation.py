@@ -99,10 +99,10 @@ def test_a_version_3_run_resumes_to_what_it_would_have_reached(tmp_path):
     """The stored run was stopped in its third epoch. Never regenerate it."""
     path = shutil.copy(STORED / "version3.safetensors", tmp_path)
     stored = load_history(path)
-    resumed = jrb.train(custom(), X, Y, ROBUST, **RUN, checkpoint=path, resume=True)
+    resumed = jrb.train(logistic(), X, Y, ROBUST, **RUN, checkpoint=path, resume=True)
     history = []
-    unbroken = jrb.train(custom(), X, Y, ROBUST, **RUN, log=history.append)
-    chex.assert_trees_all_close(weights(resumed), weights(unbroken), atol=0.02)
+    unbroken = jrb.train(logistic(), X, Y, ROBUST, **RUN, log=history.append)
+    chex.assert_trees_all_close(weights(resumed), weights(unbroken), atol=1e-5)
     assert load_history(path)[:2] == stored
     for found, expected in zip(load_history(path), history, strict=True):
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-3)
