@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxrobust.core.rows import flat_rows
 from jaxrobust.core.shapes import Inputs, Logits
-from jaxrobust.errors import InputError, check_count
+from jaxrobust.errors import InputError, check_count, check_share
 
 MNIST_SHAPE = (28, 28, 1)
 
@@ -26,8 +26,7 @@ class Classifier(nnx.Module):
         self.input_shape = checked_sizes("input_shape", input_shape)
         check_count("the number of axes in input_shape", len(self.input_shape))
         check_count("num_classes", num_classes, 2)
-        if not 0 <= dropout < 1:
-            raise InputError(f"dropout must be at least 0 and below 1, got {dropout}")
+        check_share("dropout", dropout)
         self.num_classes = int(num_classes)
         self.dropout = nnx.Dropout(float(dropout), rngs=rngs)
 

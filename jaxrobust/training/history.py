@@ -58,5 +58,5 @@ def load_history(path: PathLike) -> list[Record]:
         What `log` was called with, over every resume. `report.training_curves` draws it.
     """
     metadata = checkpoints.open_checkpoint(path).metadata
-    with refusing(f"{path} holds no history of training", KeyError, TypeError, ValueError):
-        return [dict(record) for record in metadata["training"]["history"]]
+    with refusing(f"{path} holds no training run", KeyError, AttributeError, TypeError, ValueError):
+        return [dict(record) for record in metadata["training"].get("history", ())]

@@ -115,9 +115,10 @@ def test_a_run_validated_against_fewer_threats_does_not_resume(tmp_path):
         jrb.train(logistic(), X, Y, validation=Validation(*MISLED, jrb.L2(0.1)), **options)
 
 
-def test_a_file_with_no_history_says_so():
-    with pytest.raises(jrb.InputError, match="no history"):
-        load_history(STORED / "version2.safetensors")
+def test_files_with_no_history():
+    assert load_history(STORED / "version2.safetensors") == []
+    with pytest.raises(jrb.InputError, match="no training run"):
+        load_history(STORED / "version1-start.safetensors")
 
 
 class Trap(nnx.Module):
