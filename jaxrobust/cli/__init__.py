@@ -3,11 +3,13 @@
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import tyro
+from tqdm import tqdm
 
 from jaxrobust import __version__
 from jaxrobust.cli.options import COMMANDS, Audit, Cluster, Train
@@ -22,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit status. Without `arguments` this is the process's own command line."""
     if arguments is not None:
         return _dispatch(list(arguments))
+    # Its own lock is a semaphore, which Python reports as leaked after an abrupt exit.
+    tqdm.set_lock(threading.RLock())
     try:
         try:
             status = _dispatch(sys.argv[1:])
