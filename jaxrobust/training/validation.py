@@ -75,7 +75,7 @@ class Validator:
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint records."""
-        threats = {"count": len(self.threats), **dict(enumerate(self.threats, 1))}
+        threats: dict[Any, Any] = {"count": len(self.threats), **dict(enumerate(self.threats, 1))}
         rest = {"validation_threat": threats, "validation_attack": self.attack}
         return {"validation": fingerprint((self.x, self.y)), **rest}
 

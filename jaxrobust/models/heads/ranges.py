@@ -107,7 +107,7 @@ def _range(node: Node, ranges: dict[Node, Range]) -> Range:
         if operands[0][0] >= 0 and _is_share(node.inputs[0], node.inputs[1], ranges):
             return 0, 1
         if _is_soft_sign(node.inputs[0], node.inputs[1], ranges):
-            return np.sign(operands[0][0]).clip(max=0), np.sign(operands[0][1]).clip(min=0)
+            return -float(operands[0][0] < 0), float(operands[0][1] > 0)
         return _range_of_products(node, [operands[0], 1 / np.abs(operands[1])[::-1]])
     return ANYTHING
 
