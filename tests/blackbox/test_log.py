@@ -17,7 +17,7 @@ from toys import STORED, mlp
 import jaxrobust as jrb
 from jaxrobust import blackbox
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 THREAT, PUBLISHED = jrb.Linf(0.1), blackbox.Published(2, 3, train_steps=10)
 QUOTA = {"fail_at": 5, "failure": raising(ConnectionError("quota"))}

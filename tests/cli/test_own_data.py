@@ -20,7 +20,7 @@ from toys import STORED
 import jaxrobust as jrb
 from jaxrobust.cli import main
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 CANCER = load_breast_cancer()
 COLUMNS = ["<script>", "=1+1", *CANCER.feature_names[2:].tolist()]

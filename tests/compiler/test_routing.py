@@ -12,7 +12,7 @@ from toys import uniform
 
 import jaxrobust as jrb
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 LAST, FIRST, LINE = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("NCW", "OIW", "NCW")
 

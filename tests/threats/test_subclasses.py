@@ -13,7 +13,7 @@ import jaxrobust as jrb
 from jaxrobust import attacks
 from jaxrobust.auditing import identity
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 W, X, Y = np.float32([1, -2, 3, 0.5]), 0.25 + uniform(12, 4) / 2, np.ones(12, int)
 MODEL, LEADS = linear(W[:, None], [0.1]), X @ W + 0.1
