@@ -28,15 +28,21 @@ from .io.models import load_net as load_net
 from .io.models import save_net as save_net
 from .models import Model as Model
 from .models import as_model as as_model
+from .models import randomized as randomized
+from .models import smoothed as smoothed
 from .models import with_normalization as with_normalization
 from .runtime import accuracy as accuracy
 from .runtime import predict as predict
 from .runtime import round_to_8_bits as round_to_8_bits
 from .runtime import run_attack as run_attack
+from .threats import L0 as L0
 from .threats import L1 as L1
 from .threats import L2 as L2
 from .threats import Linf as Linf
+from .threats import Patch as Patch
+from .threats import SparseThreat as SparseThreat
 from .threats import Threat as Threat
+from .training import fit_patch as fit_patch
 from .training import train as train
 
 __version__: str

@@ -8,10 +8,15 @@ from .fab import FAB as FAB
 from .first_success import FirstSuccess as FirstSuccess
 from .fmn import FMN as FMN
 from .lbfgs import LBFGS as LBFGS
+from .parameter_search import ParameterSearch as ParameterSearch
 from .pgd import FGSM as FGSM
 from .pgd import PGD as PGD
 from .pgd import FastGradient as FastGradient
 from .pgd import IterativeSign as IterativeSign
+from .sigma_zero import SigmaZero as SigmaZero
+from .sparse_ensemble import SparseEnsemble as SparseEnsemble
+from .sparse_pgd import SparsePGD as SparsePGD
+from .sparse_rs import SparseRS as SparseRS
 from .square import Square as Square
 from .staged import Stage as Stage
 from .staged import StagedAttack as StagedAttack

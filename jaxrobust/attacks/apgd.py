@@ -93,7 +93,9 @@ class _Run(Attack):
         return end.found.x, end.queries
 
     def _scorer(self, problem: Problem) -> Scorer:
-        aim = likely_rival(problem, self.targets) if self.targets else problem.target
+        aim = problem.target
+        if self.targets:
+            aim = likely_rival(problem, self.targets, problem.run)
 
         def score(x_adv: Array) -> tuple[Array, Array]:
             logits = problem.model(x_adv)

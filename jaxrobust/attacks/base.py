@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from jaxrobust.attacks import masking
+from jaxrobust.attacks import masking, on_draws
 from jaxrobust.core.checks import check_target
-from jaxrobust.core.display import Summarised, median, share
+from jaxrobust.core.display import Summarised, median, on_fresh_draws, share
 from jaxrobust.core.rows import example_keys, flat_rows, is_traced, per_row, where_rows
 from jaxrobust.core.shapes import (
     Array,
@@ -32,8 +32,18 @@ from jaxrobust.core.shapes import (
 from jaxrobust.errors import InputError
 from jaxrobust.losses import Loss
 from jaxrobust.models import Model, ModelLike, achieved, as_model, exact_logits, labels_for, ready
+from jaxrobust.models.noise import noise_of, one_draw, with_noise
 from jaxrobust.models.searchable import Searchable, searchable
-from jaxrobust.threats import Threat, Units, check_finite_eps, check_inputs, check_threat, is_in_box
+from jaxrobust.threats import (
+    Parameters,
+    SparseThreat,
+    Threat,
+    Units,
+    check_finite_eps,
+    check_inputs,
+    check_threat,
+    is_in_box,
+)
 
 Scorer = Callable[[Inputs], tuple[PerExample, Mask]]
 """From a batch of inputs to the value to maximise, and whether the goal is met."""
@@ -60,6 +70,10 @@ class AttackResult(Summarised):
     """The search's evaluations of the model, without the two that check its result."""
     labelled: bool = field(default=True, kw_only=True, metadata={"static": True})
     """False if `y` was None. The figures then measure stability, not accuracy."""
+    alpha: float | None = field(default=None, kw_only=True, metadata={"static": True})
+    """For a model that draws noise: the chance that an example's success is only luck."""
+    parameters: Float[Array | np.ndarray, "batch count"] | None = field(default=None, kw_only=True)
+    """Under a transformation: those that gave `x_adv`, in order; NaN where that is the input."""
 
     @property
     def robust_accuracy(self) -> float:
@@ -73,6 +87,7 @@ class AttackResult(Summarised):
         return [
             f"The attack succeeded on {share(success)} examples.",
             f"Median distance on success: {median(distance[success])}.",
+            *([] if self.alpha is None else [on_fresh_draws(self.alpha)]),
             "A stronger attack may succeed on more.",
         ]
 
@@ -92,18 +107,44 @@ class Problem:
     """A random key for each example."""
     run: Scalar | int = 0
     """Which of a stage's runs this is."""
+    test: Callable[[Inputs], Mask] | None = None
+    """For a model that draws noise: the verdict on fresh draws. A search must not use it."""
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        x: Inputs,
+        y: Labels,
+        target: Labels | None,
+        threat: Threat,
+        keys: Keys,
+        run: Scalar | int = 0,
+    ) -> "Problem":
+        """From any model. One that draws noise is averaged over draws."""
+        test = None
+        if noise_of(model) is not None:
+            test = partial(on_draws.goal_holds, searchable(model), y, target, keys)
+        return cls(on_draws.for_search(model, keys), x, y, target, threat, keys, run, test)
 
     def achieved(self, logits: Logits) -> Mask:
-        """Whether these logits meet the attacker's goal."""
+        """Whether these logits meet the attacker's goal. A mean over a few draws cannot tell."""
+        if self.test is not None:
+            return ~jnp.isfinite(logits).all(axis=1)
         return achieved(logits, self.y, self.target)
+
+    def holds_at(self, point: Inputs) -> Mask:
+        """The verdict on a run's last word."""
+        return self.achieved(self.model(point)) if self.test is None else self.test(point)
 
     def evened(self) -> tuple["Problem", Units]:
         """The same problem in units with one eps for each example, as searches expect."""
         ball, units = self.threat.evened(self.x)
-        if units.weights is None:
+        if units.changes_nothing:
             return replace(self, threat=ball), units
         model = Searchable(lambda inner, point: inner(units.actual(point)), self.model)
-        return replace(self, model=model, threat=ball), units
+        test = None if (own := self.test) is None else lambda point: own(units.actual(point))
+        return replace(self, model=model, x=units.x, threat=ball, test=test), units
 
     def feasible(self, candidate: Inputs) -> Inputs:
         """The allowed point nearest to `candidate`. What is not finite goes back to the input."""
@@ -148,6 +189,10 @@ class Attack(ABC):
         if not is_traced(threat.eps):
             check_finite_eps(threat, type(self).__name__)
 
+    def candidates(self, threat: Threat, classes: int, *, targeted: bool) -> int:
+        """How many points are judged for one example. On a noisy model they share alpha."""
+        return 1
+
     def __call__(
         self,
         model: ModelLike,
@@ -169,19 +214,21 @@ class Attack(ABC):
             x = check_inputs(x, threat)
         x, labelled = jnp.asarray(x, jnp.float32), y is not None
         whole = ready(as_model(model), x)
-        model = searchable(whole)
-        self.check(threat, targeted=target is not None)
-        classes = jax.eval_shape(jax.jit(exact_logits), model, x).shape[1]
+        model, targeted = searchable(whole), target is not None
+        threat = threat.fitted(x.shape, channels_first=whole.card.has_channels_first(x.shape))
+        self.check(threat, targeted=targeted)
+        classes = jax.eval_shape(jax.jit(exact_logits), one_draw(model), x).shape[1]
+        model = with_noise(model, tests=1 + self.candidates(threat, classes, targeted=targeted))
         if labelled:
             y = _labels(y, len(x), classes, partial(labels_for, whole.card))
         else:
-            y = jax.jit(exact_logits)(model, x).argmax(axis=1)
+            y = jax.jit(scores)(model, x).argmax(axis=1)
         if target is not None:
             target = _labels(target, len(x), classes, check_target)
         keys = example_keys(jax.random.key(0) if key is None else key, jnp.arange(len(x)))
         threat = threat.aligned(x.shape)
         if self.needs_gradients:
-            masking.refuse_disconnected(model, x)
+            masking.refuse_disconnected(one_draw(model), x)
         result, flat = solve(self, model, x, y, target, threat, keys)
         result = replace(result, labelled=labelled)
         if not self.needs_gradients:
@@ -191,6 +238,17 @@ class Attack(ABC):
         if flat.any():
             masking.refuse(masking.masked_rows(model, x, threat, keys, flat))
         return result
+
+
+def scores(model: Model, x: Array) -> Array:
+    """Those whose largest is the prediction: logits, or for a noisy model its shares of votes."""
+    return exact_logits(model, x) if noise_of(model) is None else on_draws.vote_shares(model, x)
+
+
+def sparse_threat(threat: Threat, attack: str) -> SparseThreat:
+    if not isinstance(threat, SparseThreat):
+        raise threat.declined(attack)
+    return threat
 
 
 def feasible(candidate: Array, x: Array, threat: Threat) -> Array:
@@ -227,21 +285,29 @@ def solve(
     """
     # Under jit bad values cannot raise, and must not be clipped in silence or pass as robust.
     valid = flat_rows(is_in_box(x, threat) & (threat.eps_for(x) >= 0)).all(axis=1)
-    model, x = searchable(model), jnp.clip(x, *threat.bounds)
+    x, noise, parameters = jnp.clip(x, *threat.bounds), noise_of(model), None
     with jax.default_matmul_precision("highest"):
-        problem = Problem(model, x, y, target, threat, keys, run)
+        problem = Problem.of(model, x, y, target, threat, keys, run)
         even, units = problem.evened()
         candidate, queries = attack.search(even)
-        already = problem.achieved(model(x))
-        x_adv = where_rows(already, x, problem.feasible(units.actual(candidate)))
-        if attack.needs_gradients:
-            logits, flat = masking.logits_and_flatness(model, x_adv)
+        already = problem.holds_at(x)
+        if isinstance(units, Parameters):
+            # They cannot be read from a point, so it is they that are projected.
+            candidate = even.feasible(candidate)
+            parameters = jnp.where(already[:, None], jnp.nan, units.values(candidate))
+            x_adv = where_rows(already, x, units.actual(candidate))
         else:
-            logits, flat = model(x_adv), jnp.zeros(len(x), bool)
-    success = already | problem.achieved(logits)
+            x_adv = where_rows(already, x, problem.feasible(units.actual(candidate)))
+        if attack.needs_gradients:
+            logits, flat = masking.logits_and_flatness(problem.model, x_adv)
+        else:
+            logits, flat = problem.model(x_adv), jnp.zeros(len(x), bool)
+        success = already | (problem.achieved(logits) if noise is None else problem.holds_at(x_adv))
     distance = jnp.where(success, threat.norm(x_adv - x), jnp.inf)
     queries = jnp.broadcast_to(jnp.asarray(queries, jnp.int32), len(x))
-    return _voided(AttackResult(x_adv, success, distance, queries), ~valid), flat & ~success
+    alpha = None if noise is None else noise.alpha
+    result = AttackResult(x_adv, success, distance, queries, alpha=alpha, parameters=parameters)
+    return _voided(result, ~valid), flat & ~success
 
 
 def _voided(result: AttackResult, rows: Array) -> AttackResult:

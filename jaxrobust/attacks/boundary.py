@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxrobust import losses
 from jaxrobust.attacks.base import Attack, Problem, Scorer, finite, value_and_gradient
 from jaxrobust.core.rows import flat_rows, where_rows
+from jaxrobust.errors import InputError
 from jaxrobust.losses import split_logits
 from jaxrobust.threats import Threat
 
@@ -23,7 +24,8 @@ class MinimumNormAttack(Attack):
     """Looks for the nearest adversarial example. eps is only a cap, and may be infinite."""
 
     def check(self, threat: Threat, *, targeted: bool) -> None:
-        pass
+        if threat.is_sparse:
+            raise threat.declined(type(self).__name__)
 
 
 class Nearest(NamedTuple):
@@ -60,6 +62,12 @@ class Boundary:
 
     @classmethod
     def of(cls, problem: Problem) -> "Boundary":
+        if problem.test is not None:
+            raise InputError(
+                "a minimum-norm attack cannot serve a model that draws noise, whose boundary moves "
+                "with each draw: audit it at several eps"
+            )
+
         def margin(x: Array) -> tuple[Array, Array]:
             logits = problem.model(x)
             return problem.gain(losses.margin, logits), logits

@@ -3,6 +3,7 @@
 All of that is traced, and so is the number of steps, so one compiled program serves a whole search.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ from jax import Array, lax
 
 from jaxrobust import losses
 from jaxrobust.attacks import square
-from jaxrobust.attacks.base import Problem, value_and_gradient
+from jaxrobust.attacks.base import Attack, Problem, value_and_gradient
 from jaxrobust.attacks.pgd import Best
+from jaxrobust.attacks.staged import likely_rival
 from jaxrobust.core.rows import flat_rows, per_row, row_products
 
 ANY_RIVAL, ALL_RIVALS = -1, -2
@@ -57,6 +59,25 @@ class Climbed(NamedTuple):
     """The squared changes in the objective from one step to the next, summed."""
     unexplained: Array
     """If the steps have no length: how much of that the gradient fails to predict from the blur."""
+
+
+@dataclass(frozen=True)
+class ClimbRun(Attack):
+    """`climb` as an untargeted stage: against one of `targets` likely rivals, or with 0, any."""
+
+    steps: int
+    targets: int = 0
+
+    def search(self, problem: Problem) -> tuple[Array, int]:
+        x, rival = problem.x, jnp.full(len(problem.x), ANY_RIVAL)
+        if self.targets:
+            rival = likely_rival(problem, self.targets, problem.run)
+        style = Style(*(jnp.full(len(x), value, jnp.float32) for value in _STEADY))
+        return climb(problem, x, rival, style, jnp.int32(self.steps)).best.x, self.steps
+
+
+# Momentum averages a noisy model's gradients over more draws than one step has.
+_STEADY = Style(momentum=0.8)
 
 
 class _State(NamedTuple):

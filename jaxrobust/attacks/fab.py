@@ -71,7 +71,9 @@ class FABRun(MinimumNormAttack):
 def _approach(boundary: Boundary, targets: int, steps: int, nearest: Nearest) -> Nearest:
     problem = boundary.problem
     x, threat = problem.x, problem.threat
-    loss = against(likely_rival(problem, targets)) if problem.target is None else losses.margin
+    loss: losses.Loss = losses.margin
+    if problem.target is None:
+        loss = against(likely_rival(problem, targets, problem.run))
 
     def step(_: Array, state: tuple[Array, Nearest]) -> tuple[Array, Nearest]:
         current, nearest = state

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust.attacks.on_draws import for_search
 from jaxrobust.compiler import tracing
 from jaxrobust.core.rows import flat_rows, fold_keys
 from jaxrobust.errors import NoGradient
@@ -40,6 +41,7 @@ def logits_and_flatness(model: Model, x: Array) -> tuple[Array, Array]:
 
 def probe(model: Model, x: Array, threat: Threat, keys: Array) -> tuple[Array, Array, Array]:
     """The logits; whether the model is flat at `x` and at random corners; whether they differ."""
+    model = for_search(model, keys)
     # Without a cap the corners are those of the box, or as far as the inputs are large.
     far = jnp.minimum(threat.eps_for(x), 1 + jnp.abs(x).max(initial=0))
 

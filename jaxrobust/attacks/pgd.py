@@ -75,6 +75,11 @@ class PGD(Attack):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
 
+    def check(self, threat: Threat, *, targeted: bool) -> None:
+        super().check(threat, targeted=targeted)
+        if threat.is_sparse and self.direction != "steepest":
+            raise threat.declined(f"steps in the direction {self.direction!r}")
+
     def search(self, problem: Problem) -> tuple[Inputs, int]:
         best = self.maximise(problem.objective(self.loss), problem.x, problem.threat, problem.keys)
         return best.x, self.restarts * (self.steps + 1)

@@ -97,12 +97,15 @@ class Square(Attack):
         initial, redraw = threat.variant("Square", **_FORMS)
         axis, keys = channel_axis(x), fold_keys(keys, index)
         change = jnp.moveaxis(current - x, axis, -1)
-        pace = _PAPERS_QUERIES / max(self.queries, _SHORTEST) if self.rescale else 1
-        halvings = jnp.sum(jnp.floor(jnp.float32(index - 1) * pace) > jnp.array(_HALVINGS))
-        redraw = partial(redraw, share=self.initial_share / 2.0**halvings)
+        redraw = partial(redraw, share=self._share(index))
         delta, eps = change.reshape(len(x), *image_shape(change)), threat.radius(x)
         delta = lax.cond(index == 0, jax.vmap(initial), jax.vmap(redraw), keys, delta, eps)
         return threat.project(x + jnp.moveaxis(delta.reshape(change.shape), -1, axis), x)
+
+    def _share(self, index: Scalar) -> Array:
+        pace = _PAPERS_QUERIES / max(self.queries, _SHORTEST) if self.rescale else 1
+        halvings = jnp.sum(jnp.floor(jnp.float32(index - 1) * pace) > jnp.array(_HALVINGS))
+        return self.initial_share / 2.0**halvings
 
 
 def channel_axis(x: Array) -> int:

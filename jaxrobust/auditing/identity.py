@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxrobust.auditing.ledger import Ledger
 from jaxrobust.core.rows import evenly_spaced, padded
-from jaxrobust.models import heads
+from jaxrobust.models import heads, noise_of
 from jaxrobust.runtime import Task
 
 _PROBES = 16
+# Other software rounds logits otherwise, and may give a noisy model other draws.
+_ROUNDING, _VOTES_APART = 1e-4, 0.3
 
 
 def software() -> str:
@@ -41,7 +43,9 @@ def behaves_as_stored(ledger: Ledger, arrays: dict[str, np.ndarray]) -> bool:
     task, stored = ledger.task, arrays["logits"]
     if "probes" in arrays:
         probed = ledger.judge.logits(arrays["probes"])
-        return _close(stored, ledger.logits) and _close(arrays["probe_logits"], probed)
+        pairs = (stored, ledger.logits), (arrays["probe_logits"], probed)
+        share = _VOTES_APART if noise_of(task.model) else _ROUNDING
+        return all(_close(*pair, share) for pair in pairs)
     # Version 1 took one output s as (0, s) whatever it was, and dropped an ONNX file's head.
     rows = evenly_spaced(len(stored), 16)
     arguments = task.model.params, task.x[rows]
@@ -55,6 +59,6 @@ def behaves_as_stored(ledger: Ledger, arrays: dict[str, np.ndarray]) -> bool:
     )
 
 
-def _close(a: np.ndarray, b: np.ndarray) -> bool:
-    tolerance = 1e-4 * np.abs(b).max(where=np.abs(b) < 1e30, initial=0)
+def _close(a: np.ndarray, b: np.ndarray, share: float = _ROUNDING) -> bool:
+    tolerance = share * np.abs(b).max(where=np.abs(b) < 1e30, initial=0)
     return a.shape == b.shape and np.allclose(a, b, 0, tolerance, equal_nan=True)

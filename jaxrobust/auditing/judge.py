@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust.attacks.base import feasible
+from jaxrobust.attacks.base import Problem, feasible
 from jaxrobust.core.rows import round_up
-from jaxrobust.models import Model, achieved
+from jaxrobust.models import Model, achieved, noise_of
 from jaxrobust.runtime import Batch, Task, devices, map_batches
 from jaxrobust.runtime.batching import multiplications
 from jaxrobust.runtime.tasks import all_logits
@@ -38,7 +38,28 @@ class Judge:
             return _feasible_batch(self._task.model, (self._task.batch(part[0]), part[1]))
 
         points = map_batches(nearest, (rows, points), self.size, "", False)
-        return achieved(self.logits(points), self._task.y[rows]), points
+        return self.is_wrong(rows, points), points
+
+    def is_wrong(
+        self, rows: np.ndarray, points: np.ndarray, logits: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`logits` are those of the points, if known. A noisy model is tested on fresh draws."""
+        task = self._task
+        if noise_of(task.model) is None:
+            return achieved(self.logits(points) if logits is None else logits, task.y[rows])
+
+        def test(part: tuple[np.ndarray, np.ndarray]) -> Array:
+            return _test_batch((task.model, np.uint32(task.seed)), (task.batch(part[0]), part[1]))
+
+        return map_batches(test, (rows, points), self.size, "", False)
+
+
+@devices.split_rows
+def _test_batch(common: tuple[Model, Array], rows: tuple[Batch, Array]) -> Array:
+    (model, seed), (batch, points) = common, rows
+    return Problem.of(model, batch.x, batch.y, None, batch.threat, batch.keys(seed)).holds_at(
+        points
+    )
 
 
 @devices.split_rows

@@ -6,16 +6,16 @@ from jaxrobust.auditing.judge import Judge
 from jaxrobust.auditing.methods import Finding
 from jaxrobust.auditing.result import BROKEN, CERTIFIED, MISCLASSIFIED, UNDECIDED
 from jaxrobust.errors import InputError
-from jaxrobust.models import achieved
 from jaxrobust.runtime import Task
-from jaxrobust.threats import NORMS, Threat
+from jaxrobust.threats import BUILT_IN, Threat
 
 
 class Ledger:
     """Only findings change it, and only those of undecided examples."""
 
     def __init__(self, task: Task, judge: Judge, logits: np.ndarray) -> None:
-        count, wrong = len(task.x), achieved(logits, task.y)
+        count = len(task.x)
+        wrong = judge.is_wrong(np.arange(count), task.x, logits)
         self.task, self.judge, self.logits, self.undecided = task, judge, logits, ~wrong
         self.verdicts = np.where(wrong, MISCLASSIFIED, UNDECIDED).astype(object)
         self.stage = np.where(wrong, "clean", "").astype(object)
@@ -62,7 +62,9 @@ class Ledger:
 
 def _contains(outer: Threat, inner: Threat, shape: tuple[int, ...]) -> bool:
     """A threat of a user's own need not grow with eps."""
-    if type(outer) is not type(inner) or type(outer) not in NORMS.values():
+    if type(outer) is not type(inner) or type(outer) not in BUILT_IN:
+        return False
+    if outer.fields()[1] != inner.fields()[1]:
         return False
     like = np.broadcast_to(np.float32(0), shape)
     is_wider = np.all(np.asarray(outer.eps_for(like)) >= np.asarray(inner.eps_for(like)))

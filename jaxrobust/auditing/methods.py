@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.attacks import Stage
+from jaxrobust.attacks import Square, Stage
 from jaxrobust.runtime import Task
 
 
@@ -60,7 +60,8 @@ class Runs(Method):
     batch_size: int | None
 
     def __post_init__(self) -> None:
-        self.name, self.memory = self.stage.name, {"runs": np.zeros(len(self.task.x), np.int32)}
+        self.name, count = self.stage.name, len(self.task.x)
+        self.memory = {"runs": np.zeros(count, np.int32), "zero_gradient": np.zeros(count, bool)}
 
     def work(self, rows: np.ndarray, budget: int) -> Iterator[Finding]:
         runs, stage = self.memory["runs"], self.stage._replace(runs=budget)
@@ -69,11 +70,14 @@ class Runs(Method):
             return np.flatnonzero(rows & (runs <= run))
 
         count, done = max(budget * rows.sum(), 1), runs[rows].sum()
-        for run, part, found, _ in self.task.attack_survivors(
+        for run, part, found, flat in self.task.attack_survivors(
             stage, waiting, self.batch_size, False
         ):
             done += np.where(found.success, budget - run, 1).sum()
             broken, x_adv = np.asarray(found.success), np.asarray(found.x_adv)
-            evidence = broken, x_adv, not stage.attack.needs_gradients
-            remember = partial(runs.put, part, run + 1)
+            evidence = broken, x_adv, isinstance(stage.attack, Square)
+            remember = partial(self._remember, part, run, flat)
             yield Finding(part, stage.name, *evidence, remember=remember, done=done / count)
+
+    def _remember(self, rows: np.ndarray, run: int, flat: np.ndarray) -> None:
+        self.memory["runs"][rows], self.memory["zero_gradient"][rows] = run + 1, flat

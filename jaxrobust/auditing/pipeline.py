@@ -11,16 +11,18 @@ import numpy as np
 from jaxrobust.auditing.display import Display
 from jaxrobust.auditing.judge import Judge
 from jaxrobust.auditing.ledger import Ledger
-from jaxrobust.auditing.plan import EFFORTS, EffortName, Plan
+from jaxrobust.auditing.plan import EFFORTS, Plan
 from jaxrobust.auditing.progress import ProgressFile
 from jaxrobust.auditing.result import Audit
 from jaxrobust.auditing.run import Run
+from jaxrobust.auditing.stages import MOST_CANDIDATES, EffortName
 from jaxrobust.core.shapes import InputsLike, LabelsLike
 from jaxrobust.errors import InputError, check_choice, check_count
 from jaxrobust.models import ModelLike, as_model
 from jaxrobust.runtime import PathLike, Task, timing
 from jaxrobust.runtime.files import claimed_checkpoint
 from jaxrobust.threats import NORMS, Threat, check_finite_eps
+from jaxrobust.transforms import Transform
 
 # Without the clean predictions there is nothing to return, so they get this long in any case.
 _SECONDS_TO_START = 15
@@ -31,7 +33,7 @@ def audit(
     model: ModelLike,
     x: InputsLike,
     y: LabelsLike | None,
-    threat: Threat,
+    threat: Threat | Transform,
     seed: int = 0,
     **options: Any,
 ) -> Audit: ...
@@ -40,7 +42,7 @@ def audit(
     model: ModelLike,
     x: InputsLike,
     y: LabelsLike | None,
-    threat: Sequence[Threat],
+    threat: Sequence[Threat | Transform],
     seed: int = 0,
     **options: Any,
 ) -> list[Audit]: ...
@@ -48,7 +50,7 @@ def audit(  # type: ignore[misc]
     model: ModelLike,
     x: InputsLike,
     y: LabelsLike | None,
-    threat: Threat | Sequence[Threat],
+    threat: Threat | Transform | Sequence[Threat | Transform],
     seed: int = 0,
     *,
     effort: EffortName = "standard",
@@ -71,8 +73,9 @@ def audit(  # type: ignore[misc]
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
         y: Their labels. With None the model's predictions stand in, which measures stability.
-        threat: Where an attacker may move each input, such as `Linf(0.1)`. A list of threats, such
-            as one for each of several eps, gives a list of audits that have shared their work.
+        threat: Where an attacker may move each input, such as `Linf(0.1)`, or a transformation
+            whose parameters they choose. A list of threats, such as one for each of several eps,
+            gives a list of audits that have shared their work.
         seed: Each example's draws come from this and its row.
         effort: "quick", "standard" or "thorough", which includes all of AutoAttack's runs. It
             counts work and not time, so it means the same on any machine.
@@ -137,16 +140,17 @@ def audit(  # type: ignore[misc]
 
 
 def _ledgers(
-    model: ModelLike, x: Any, y: Any, threats: list[Threat], seed: int, batch_size: int | None
+    model: ModelLike, x: Any, y: Any, threats: list[Any], seed: int, batch_size: int | None
 ) -> list[Ledger]:
     ledgers: list[Ledger] = []
     # Once, since a PyTorch module is exported for each wrapping.
     model = as_model(model)
     for threat in threats:
         task = Task.checked(model, x, y, threat, seed=seed)
+        task = task.sharing_alpha(MOST_CANDIDATES * len(threats))
         # The ledgers pass examples to each other, so all must have one layout.
         task = (task.turned() if {*map(type, threats)} <= {*NORMS.values()} else task).afresh()
-        check_finite_eps(threat, "an audit")
+        check_finite_eps(task.threat, "an audit")
         check_count("the number of examples", len(task.x))
         is_known = ledgers and np.array_equal(task.x, ledgers[0].task.x)
         logits = ledgers[0].logits if is_known else Judge(task, batch_size).logits(task.x)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer, Shaped
 
 from jaxrobust.certify.statistics import check_probability, clopper_pearson
-from jaxrobust.core.display import Summarised
+from jaxrobust.core.display import Summarised, on_fresh_draws
 from jaxrobust.threats import Threat
 
 VERDICTS = "certified", "undecided", "broken", "misclassified"
@@ -52,6 +52,10 @@ class Audit(Summarised):
     """What to check, if clean accuracy is near chance."""
     eps_text: str | None = None
     """eps as the user wrote it, such as "2/255"."""
+    alpha: float | None = None
+    """For a model that draws noise: the chance that a sound example is called broken or wrong."""
+    when_noisy: str = ""
+    """For such a model, when a prediction counts as kept, such as "by majority vote"."""
 
     @property
     def misclassified(self) -> Bool[np.ndarray, " batch"]:
@@ -83,14 +87,17 @@ class Audit(Summarised):
         check_probability("confidence", confidence)
         counts = [(~self.certified).sum(), (self.certified | self.undecided).sum()]
         uncertified, surviving = clopper_pearson(counts, len(self.y), (1 - confidence) / 2)
-        return float(1 - uncertified), float(surviving)
+        return float(1 - uncertified), min(float(surviving) / (1 - (self.alpha or 0)), 1.0)
 
     @property
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
         signs, by_luck = [], max(_LUCKY_SHARE * len(self.y), 1)
+        search = "Sparse-RS" if self.threat.is_sparse else "Square"
         if (count := np.count_nonzero(self.without_gradients)) > by_luck:
-            signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
+            signs.append(
+                f"{search}, which uses no gradients, broke {count} that gradients did not."
+            )
         if count := (self.zero_gradient & ~self.certified).sum():
             signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")
         if (count := (self.false_gradient & ~self.certified).sum()) > by_luck:
@@ -114,6 +121,7 @@ class Audit(Summarised):
             "cut_short": list(self.cut_short),
             "notes": list(self.notes),
             "hint": self.hint or None,
+            **({} if self.alpha is None else {"alpha": self.alpha, "when_noisy": self.when_noisy}),
         }
 
     def headline(self) -> str:
@@ -130,15 +138,17 @@ class Audit(Summarised):
         """The threat's eps in words, such as "2/255"."""
         eps = self.threat.aligned(self.x_adv.shape).eps
         own = f"each {'feature' if eps.ndim > 1 else 'one'}'s own eps"
-        return self.eps_text or (own if eps.ndim else written(float(eps)))
+        return self.eps_text or (own if eps.ndim else self.threat.size_in_words(float(eps)))
+
+    def statistical_terms(self) -> list[str]:
+        """What the verdicts on a model that draws noise rest on; nothing for any other."""
+        return [] if self.alpha is None else [on_fresh_draws(self.alpha)]
 
     def _claim(self) -> str:
-        norm = {"Linf": "L-infinity"}.get(type(self.threat).__name__, type(self.threat).__name__)
         holds = "stay correct" if self.labelled else "keep their prediction"
-        return (
-            f"of these {len(self.y):,} examples "
-            f"{holds} under every {norm} perturbation up to {self.limit()}."
-        )
+        holds = f"{holds} {self.when_noisy}".strip()
+        threat = self.threat.in_words(self.limit())
+        return f"of these {len(self.y):,} examples {holds} under every {threat}."
 
     def _lines(self) -> list[str]:
         summary = self.summary()
@@ -152,17 +162,11 @@ class Audit(Summarised):
             f"Verdicts: {', '.join(counts)}.",
             f"Decided by: {', '.join(stages) or 'nothing'}.",
             f"On new data like this, with 95% confidence: between {lower:.1%} and {upper:.1%}.",
+            *self.statistical_terms(),
             *(f"Sign of masked gradients: {sign}" for sign in self.masking_signs),
             *self.notes,
             *filter(None, [self.hint]),
         ]
-
-
-def written(eps: float) -> str:
-    """As it was most likely typed: 0.1 as that, and 0.00784314 as 2/255."""
-    short, levels = f"{eps:.4g}", f"{eps * 255:.3g}"
-    is_short, is_in_levels = np.isclose([float(short), float(levels) / 255], eps, 2e-7, 0)
-    return f"{levels}/255" if is_in_levels and not is_short else short
 
 
 def outwards(lower: float, upper: float) -> tuple[str, str]:

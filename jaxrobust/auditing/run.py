@@ -71,7 +71,7 @@ class Run:
             self._take(ledger, [known])
         self._take(ledger, step.method.work(ledger.undecided, step.budget))
         step.is_finished = True
-        if place == 0 and not self._has_ended:
+        if place + 1 == plan.attacks_first and not self._has_ended:
             self._announce(replace(plan.result(), cut_short=()))
 
     def _take(self, ledger: Ledger, findings: Iterable[Finding]) -> None:

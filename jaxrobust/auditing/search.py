@@ -57,7 +57,9 @@ class Search(Method):
             task.threat.variant("Square", linf=None, l2=None, l1=None)
         except InputError as error:
             schedule.may_query = False
-            self.notes += (f"Only PGD attacked, so the upper end may be loose: {error}.",)
+            # For these, stages of their own follow.
+            if task.threat.name not in ("l0", "patch"):
+                self.notes += (f"Only PGD attacked, so the upper end may be loose: {error}.",)
         self._known, self._now = schedule.known, schedule.now
         self._best, self.zero_gradient = task.x.copy(), np.zeros(len(task.x), bool)
         self.memory = vars(self._known) | vars(self._now)

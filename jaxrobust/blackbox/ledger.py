@@ -77,7 +77,8 @@ class Ledger:
         terms: Terms,
         holdout: Any = None,
     ) -> None:
-        self.x, self.threat, self.terms = check_inputs(x, threat), threat, terms
+        self.x, self.terms = check_inputs(x, threat), terms
+        self.threat = threat.fitted(self.x.shape, channels_first=False)
         self._check_threat()
         count, self.key = len(self.x), jax.random.key(terms.seed)
         # Without labels, each target's first answer takes the place of its zero.

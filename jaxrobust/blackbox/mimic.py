@@ -94,6 +94,8 @@ def model_mimic(
     if models and isinstance(method, Published):
         raise InputError("the published method takes no surrogates")
     terms = Terms(max_queries, seed, outputs, batch_size, classes, log, resume)
+    if threat.is_sparse:
+        raise threat.declined("Model Mimic, whose students learn from small steps: use Square")
     ledger = Ledger(teacher, x, y, threat, target, terms, holdout)
     with ledger.session("Model Mimic", type(method).__name__, progress):
         clean = ledger.ask_clean()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from jax import Array
 
-from jaxrobust.attacks import Problem, Square
+from jaxrobust.attacks import Problem, SparseRS, Square
 from jaxrobust.blackbox.answers import Outputs
 from jaxrobust.blackbox.groups import Group, groups
 from jaxrobust.blackbox.ledger import Ledger, Terms
@@ -39,6 +39,8 @@ def square_attack(
 ) -> QueryResult:
     """`attacks.Square` on an opaque teacher, with windows that suit small budgets.
 
+    For `L0` and `Patch` it is `attacks.SparseRS`.
+
     Args:
         initial_share: The share of the image that the first windows cover. By default 0.3 in
             L-infinity, and otherwise 0.8.
@@ -60,7 +62,8 @@ def square_attack(
 def square_for(ledger: Ledger) -> Square:
     smaller_windows = Square(ledger.budget, initial_share=_FIRST_SHARE)
     slower = Square(max(ledger.budget, _SHORTEST_SCHEDULE))
-    return ledger.threat.variant("Square", linf=smaller_windows, l2=slower, l1=slower)
+    sparse = dict.fromkeys(("l0", "patch"), SparseRS(ledger.budget))
+    return ledger.threat.variant("Square", linf=smaller_windows, l2=slower, l1=slower, **sparse)
 
 
 def redrawn(group: Group, rows: np.ndarray, square: Square, best: np.ndarray) -> np.ndarray:

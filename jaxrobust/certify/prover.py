@@ -19,7 +19,7 @@ from jaxrobust.bounds.region import Region
 from jaxrobust.bounds.through_head import Known
 from jaxrobust.core.rows import round_up, take_rows
 from jaxrobust.errors import InputError, UnsupportedOperation, first_line
-from jaxrobust.models import Model, achieved, exact_logits
+from jaxrobust.models import Model, achieved, exact_logits, noise_of
 from jaxrobust.models.heads import Head
 from jaxrobust.runtime import Batch, Task, devices, timing
 from jaxrobust.runtime.batching import progress_bar, side_by_side
@@ -45,6 +45,8 @@ class Prover:
     """Bounds a task's examples, and holds each bound against what the model is seen to do."""
 
     def __init__(self, task: Task, batch_size: int | None = None) -> None:
+        if noise_of(task.model) is not None:
+            raise UnsupportedOperation("drawing noise")
         self._task, self._size = task, max(task.batch_size(batch_size), 2)
         self._head = single_head(task)
         # Both mostly wait for the compiler, which keeps only one core busy.

@@ -5,14 +5,9 @@ import math
 import numpy as np
 from scipy import special
 
+from jaxrobust.core.checks import check_probability
 from jaxrobust.core.shapes import Float64, Numbers
 from jaxrobust.errors import InputError
-
-
-def check_probability(name: str, value: Numbers) -> None:
-    """Refuse a `value` that is not strictly between 0 and 1."""
-    if not np.all((np.asarray(value) > 0) & (np.asarray(value) < 1)):
-        raise InputError(f"{name} must lie strictly between 0 and 1, got {value}")
 
 
 def clopper_pearson(failures: Numbers, samples: Numbers, alpha: float) -> Float64:

@@ -84,6 +84,12 @@ def check_target(target: Any, count: int, classes: int | None) -> np.ndarray | N
     return check_labels(targets, count, classes, "target")
 
 
+def check_probability(name: str, value: Any) -> None:
+    """Refuse a `value` that is not strictly between 0 and 1."""
+    if not np.all((np.asarray(value) > 0) & (np.asarray(value) < 1)):
+        raise InputError(f"{name} must lie strictly between 0 and 1, got {value}")
+
+
 def from_tensor(values: Any) -> Any:
     """A PyTorch tensor as an array, from any device and with or without a gradient."""
     torch = sys.modules.get("torch")

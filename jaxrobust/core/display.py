@@ -37,6 +37,13 @@ def share(mask: Any) -> str:
     return f"{count:,} of {size:,}" + (f" ({count / size:.1%})" if size else "")
 
 
+def on_fresh_draws(alpha: float) -> str:
+    return (
+        "The model draws noise, so each example was judged on fresh draws, and is called broken "
+        f"only with {100 * (1 - alpha):.10g}% confidence."
+    )
+
+
 def printable(text: str) -> str:
     """Users' text, without what a terminal would take for a command."""
     return text if text.isprintable() else repr(text)
@@ -44,3 +51,10 @@ def printable(text: str) -> str:
 
 def median(values: Any) -> str:
     return f"{np.median(values):.4g}" if np.size(values) else "none"
+
+
+def written(eps: float) -> str:
+    """As it was most likely typed: 0.1 as that, and 0.00784314 as 2/255."""
+    short, levels = f"{eps:.4g}", f"{eps * 255:.3g}"
+    is_short, is_in_levels = np.isclose([float(short), float(levels) / 255], eps, 2e-7, 0)
+    return f"{levels}/255" if is_in_levels and not is_short else short

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrobust.errors import InputError, listed
 from jaxrobust.io.dataset import Dataset, Reading
-from jaxrobust.models import Framing, Model, ready
+from jaxrobust.models import Framing, Model, one_draw, ready
 from jaxrobust.runtime import check_model
 
 
@@ -43,7 +43,9 @@ def fit_grey(x: np.ndarray, model: Model) -> np.ndarray:
 
 def _takes(model: Model, x: np.ndarray) -> bool:
     try:
-        jax.eval_shape(ready(model, x), jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32))
+        jax.eval_shape(
+            one_draw(ready(model, x)), jax.ShapeDtypeStruct((2, *x.shape[1:]), np.float32)
+        )
     except Exception:  # The checks that follow report the cause.
         return False
     return True

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.auditing import VERDICTS, written
-from jaxrobust.core.display import STABILITY, printable
+from jaxrobust.auditing import VERDICTS
+from jaxrobust.core.display import STABILITY, on_fresh_draws, printable, written
 from jaxrobust.errors import InputError, refusing
 from jaxrobust.report.rendering import TITLES, Report, bracket, render
 from jaxrobust.runtime import PathLike
@@ -36,12 +36,13 @@ class Saved:
     @property
     def threat(self) -> str:
         eps = self.stored.get("eps_text") or written(self.stored["eps"])
-        return f"{_NORMS[self.stored['norm']]} up to {eps}"
+        words = self.stored.get("threat") or f"{_NORMS[self.stored['norm']]} up to {eps}"
+        return f"{words}, {noisy}" if (noisy := self.stored.get("when_noisy")) else words
 
     @property
     def threat_key(self) -> tuple[str, float, str]:
         """Equal for equal threats, however their eps was typed."""
-        rest = [self.stored.get(name) for name in ("bounds", "features")]
+        rest = [self.stored.get(name) for name in ("bounds", "features", "threat", "when_noisy")]
         return self.stored["norm"], self.stored["eps"] or 0, json.dumps(rest, sort_keys=True)
 
     @property
@@ -58,7 +59,8 @@ class Saved:
         masked = ["Its gradients may be masked."] * bool(self.stored.get("masking_signs"))
         # The first release made some false certificates, and wrote no `cut_short`.
         old = ["Its certificates may be false: audit it again."] * ("cut_short" not in self.stored)
-        return [*late, *masked, *old, *filter(None, [self.stored.get("hint")])]
+        noisy = [on_fresh_draws(self.stored["alpha"])] if "alpha" in self.stored else []
+        return [*late, *masked, *old, *noisy, *filter(None, [self.stored.get("hint")])]
 
     def row(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""

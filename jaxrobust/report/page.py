@@ -85,7 +85,7 @@ def audit_report(
         found["curve"] = in_time("the bracket against eps", brackets.from_a_sample)
         if found["curve"] is None and not left_out:
             notes.append("For a chart against eps of a model this large, audit it at several eps.")
-    if is_image:
+    if is_image and audit.alpha is None:
         found["transforms"] = in_time("everyday changes", everyday.transform_certificates)
     if found["transforms"] == []:
         notes.append(
@@ -191,5 +191,8 @@ def _text(
     if transforms:
         which = "Correct, and certified" if audit.labelled else "Certified"
         lines += ["", f"{which} to change under {everyday.RISK:.0%} of the time:"]
-        lines += [f"  {t.certified:3} of {t.examples}  {t.distribution}" for t in transforms]
+        lines += [
+            f"  {t.certified:3} of {t.examples}  {t.distribution}; at worst, {t.unbroken} at most"
+            for t in transforms
+        ]
     return lines

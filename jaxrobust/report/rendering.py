@@ -82,5 +82,5 @@ def bracket_chart(points: Sequence[Point], measure: str) -> str:
 
 def _tick(label: str) -> str:
     """The number that a label starts with. The page's table has the whole of it."""
-    number = re.match("[0-9.][0-9./e+\u00d7-]*", label)
+    number = re.match("[0-9.][0-9./e+x\u00d7-]*", label)
     return "given" if number is None else number[0]

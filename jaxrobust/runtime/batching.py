@@ -17,7 +17,7 @@ from tqdm import tqdm
 from jaxrobust.compiler import tracing
 from jaxrobust.core.rows import padded, round_up, take_rows
 from jaxrobust.errors import check_count
-from jaxrobust.models import Model
+from jaxrobust.models import Model, noise_of, one_draw
 from jaxrobust.runtime import devices, timing
 
 # Much of a small batch's work is serial on a CPU, and transfers are on an accelerator.
@@ -65,10 +65,12 @@ def _pair(x: np.ndarray) -> jax.ShapeDtypeStruct:
 @jax.jit
 def _as_sizes(model: Model, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Arrays as large as the widest value and as the multiplications. Jit remembers shapes."""
-    outputs = tracing.trace(model.apply, model.params, x).outputs
+    draws = 1 if (noise := noise_of(model)) is None else noise.draws
+    outputs = tracing.trace(model.apply, one_draw(model).params, x).outputs
     nodes = [node for node in tracing.in_order(outputs) if node.moving]
     products = (n.type.size * tracing.terms(n) for n in nodes if n.operation in tracing.PRODUCTS)
-    return jnp.zeros(max([x.size, *(node.type.size for node in nodes)])), jnp.zeros(sum(products))
+    widest = max([x.size, *(node.type.size for node in nodes)])
+    return jnp.zeros(draws * widest), jnp.zeros(draws * sum(products))
 
 
 _measures = _as_sizes.eval_shape

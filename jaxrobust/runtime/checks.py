@@ -6,8 +6,9 @@ import numpy as np
 from flax.errors import TraceContextError
 from jax import Array
 
+from jaxrobust.compiler import tracing
 from jaxrobust.errors import InputError, refusing
-from jaxrobust.models import Model
+from jaxrobust.models import Model, noise_of, one_draw
 from jaxrobust.models.heads import refusals
 
 # As a share of the way from guessing to no errors, which is Cohen's kappa.
@@ -15,7 +16,11 @@ _NEAR_CHANCE = 0.15
 
 
 def check_model(model: Model, x: np.ndarray) -> int:
-    """Refuse a model that is not a fixed map from each example to logits; return its classes."""
+    """Refuse a model that is not a fixed map from each example to logits; return its classes.
+
+    One that says that it draws noise must be such a map once it has a key.
+    """
+    model, is_noisy = one_draw(model), noise_of(model) is not None
     first, last = (x[0], x[-1]) if len(x) else np.zeros((2, *x.shape[1:]), np.float32)
     stateful = "the model changes a module's state when called: pass the module itself to as_model"
     with (
@@ -31,10 +36,21 @@ def check_model(model: Model, x: np.ndarray) -> int:
     if np.ptp(logits, axis=1).max() > 1e-4 * np.abs(logits).max() + 1e-6:
         raise InputError(
             "the model's output for an example varies between calls or with the rest of the batch: "
-            "turn off noise, dropout and batch statistics"
+            "turn off noise, dropout and batch statistics, or wrap it with jaxrobust.randomized"
         )
+    if is_noisy:
+        _check_draws(model, np.stack([first, last]))
     refusals.check_values(model.apply, model.params, np.stack([first, last]), logits)
     return logits.shape[-1]
+
+
+def _check_draws(model: Model, x: np.ndarray) -> None:
+    first, second = (tracing.digest(tracing.trace(model.apply, model.params, x)) for _ in range(2))
+    if first != second:
+        raise InputError(
+            "a randomized model must take all its randomness from its key: any other draw would be "
+            "made once and reused"
+        )
 
 
 def chance_hint(logits: np.ndarray, y: np.ndarray) -> str:

@@ -18,7 +18,7 @@ from jaxrobust.models.searchable import searchable
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import map_batches
 from jaxrobust.runtime.tasks import Batch, Task, all_logits
-from jaxrobust.threats import NORMS, Threat
+from jaxrobust.threats import BUILT_IN, Threat
 
 WHITE = 255
 # In float32, 255 times a byte over 255 is not quite that byte, and nor is 255 times 2/255 quite 2.
@@ -50,7 +50,7 @@ def round_to_8_bits(
         model: The one that was attacked.
         x: The inputs that were attacked, in [0, 1].
         y: Their labels, or None.
-        threat: `Linf`, `L2` or `L1`, as it was attacked.
+        threat: `Linf`, `L2`, `L1`, `L0` or `Patch`, as it was attacked.
         result: What the attack returned.
         target: The attack's, if it had one.
         steps: The most gradient steps for an example. With 0 the model needs no gradient.
@@ -69,8 +69,9 @@ def round_to_8_bits(
     """
     check_count("steps", steps, 0)
     task = Task.of(model, x, y, threat, target)
-    if type(threat) not in NORMS.values() or threat.lower.min() < 0 or threat.upper.max() > 1:
-        raise InputError("8-bit images need Linf, L2 or L1, with bounds within [0, 1]")
+    threat = task.threat
+    if type(threat) not in BUILT_IN or threat.lower.min() < 0 or threat.upper.max() > 1:
+        raise InputError("8-bit images need Linf, L2, L1, L0 or Patch, with bounds within [0, 1]")
     if result.x_adv.shape != task.x.shape:
         raise InputError(f"x has shape {task.x.shape}, the attacked inputs {result.x_adv.shape}")
     x_adv, rows = np.array(result.x_adv), np.flatnonzero(result.success)
@@ -158,5 +159,5 @@ def _rounded(threat: Threat, x: Array, point: Array) -> Array:
 def _is_allowed(threat: Threat, x: Array, levels: Array) -> Array:
     change, eps = (levels - _in_levels(x)) / WHITE, threat.eps_for(x)
     in_box = (levels >= _in_levels(threat.lower)) & (levels <= _in_levels(threat.upper))
-    shares = jnp.where(change == 0, 0.0, change / eps)
-    return flat_rows(in_box).all(axis=1) & (threat.norm(shares) <= _SLACK)
+    may_move = flat_rows(in_box & ((change == 0) | (eps > 0))).all(axis=1)
+    return may_move & (threat.norm(change) <= threat.radius(x) * _SLACK)

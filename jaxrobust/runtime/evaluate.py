@@ -4,24 +4,35 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxrobust.attacks import PGD, Attack, AttackResult, Stage, StagedAttack, masking
+from jaxrobust.attacks import (
+    PGD,
+    Attack,
+    AttackResult,
+    ParameterSearch,
+    SparseEnsemble,
+    Stage,
+    StagedAttack,
+    masking,
+)
 from jaxrobust.core.checks import check_batch
 from jaxrobust.core.shapes import Array, InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError, keeping
-from jaxrobust.models import Model, ModelLike, achieved, as_model, labels_for
+from jaxrobust.models import Model, ModelLike, achieved, as_model, labels_for, noise_of, one_draw
 from jaxrobust.models.searchable import searchable
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for
 from jaxrobust.runtime.checks import check_model
 from jaxrobust.runtime.tasks import Batch, Task, all_logits, placed_model
 from jaxrobust.threats import Threat
+from jaxrobust.transforms import Transform
+from jaxrobust.transforms.threat import Transformed
 
 
 def run_attack(
     model: ModelLike,
     x: InputsLike,
     y: LabelsLike | None,
-    threat: Threat,
+    threat: Threat | Transform,
     attack: Attack | None = None,
     target: TargetLike | None = None,
     seed: int = 0,
@@ -36,8 +47,10 @@ def run_attack(
         model: A classifier, or what `as_model` or `load_model` returned.
         x: The inputs.
         y: Their labels. With None the model's predictions stand in, which measures stability.
-        threat: Where an attacker may move each input, such as `Linf(0.1)`.
-        attack: Any from `jaxrobust.attacks`; by default `PGD()`.
+        threat: Where an attacker may move each input, such as `Linf(0.1)`. With a
+            transformation such as `Rotation(10)`, the attacker chooses its parameters.
+        attack: Any from `jaxrobust.attacks`. By default `PGD()`; `SparseEnsemble()` for `L0` and
+            `Patch`; and `ParameterSearch()` for a transformation.
         target: The class to aim for, or one for each example. Without it any wrong class will do.
         seed: Each example's draws come from this and its row.
         bfloat16: Take gradients in bfloat16. Logits, and so verdicts, stay float32.
@@ -59,11 +72,13 @@ def run_attack(
         Median distance on success: 0.1.
         A stronger attack may succeed on more.
     """
-    attack = PGD() if attack is None else attack
-    if not isinstance(attack, Attack):
+    if not isinstance(attack, Attack | None):
         raise InputError(f"expected an attack such as jaxrobust.attacks.PGD(), got {attack!r}")
     task, targeted = Task.of(model, x, y, threat, target, seed), target is not None
+    threat, attack = task.threat, attack or default_attack(task)
     attack.check(threat, targeted=targeted)
+    every_run = attack.candidates(threat, task.classes, targeted=targeted)
+    task = task.sharing_alpha(1 + every_run)
     task = task.with_bfloat16_gradients() if bfloat16 else task
     stages = [Stage(type(attack).__name__, attack)]
     if isinstance(attack, StagedAttack):
@@ -71,12 +86,20 @@ def run_attack(
     count, size = len(task.x), task.batch_size(batch_size)
     if attack.needs_gradients:
         shape = size // devices.local_count() or 1, *task.x.shape[1:]
-        masking.refuse_disconnected(searchable(task.model), jax.ShapeDtypeStruct(shape, "float32"))
+        searched = searchable(one_draw(task.model))
+        masking.refuse_disconnected(searched, jax.ShapeDtypeStruct(shape, "float32"))
     distance, queries = np.full(count, np.inf, np.float32), np.zeros(count, np.int32)
-    success = np.zeros(count, bool)
-    result = AttackResult(task.x.copy(), success, distance, queries, labelled=task.labelled)
+    success, noise = np.zeros(count, bool), noise_of(task.model)
+    result = AttackResult(
+        task.x.copy(),
+        success,
+        distance,
+        queries,
+        labelled=task.labelled,
+        alpha=None if noise is None else noise.alpha,
+        parameters=threat.no_parameters(count) if isinstance(threat, Transformed) else None,
+    )
     runs, flat = np.zeros(count, int), np.zeros(count, bool)
-    every_run = sum(stage.runs for stage in stages)
 
     def survivors(run: int) -> np.ndarray:
         return np.flatnonzero(~result.success)
@@ -89,11 +112,21 @@ def run_attack(
                 result.x_adv[rows], result.distance[rows] = found.x_adv, found.distance
                 result.queries[rows] += found.queries
                 result.success[rows], flat[rows] = found.success, is_flat
+                if result.parameters is not None:
+                    result.parameters[rows] = found.parameters
                 runs[rows] += 1
     if attack.needs_gradients and flat.any():
         logits, is_flat, varies = task.map(_probe_batch, size, "", False)
         masking.refuse(masking.masked(logits, flat & is_flat, varies))
     return result
+
+
+def default_attack(task: Task) -> Attack:
+    if isinstance(task.threat, Transformed):
+        return ParameterSearch(task.threat.usual_runs())
+    if task.threat.is_sparse:
+        return SparseEnsemble(nearest=None) if noise_of(task.model) else SparseEnsemble()
+    return PGD()
 
 
 def predict(
@@ -102,7 +135,8 @@ def predict(
     """Run a model on a data set, a batch at a time.
 
     Returns:
-        The logits. For a model that returns probabilities, they are those beneath them.
+        The logits. For a model that returns probabilities, they are those beneath them. For one
+        that draws noise, each class's share of 256 draws takes their place.
 
     Examples:
         >>> import jaxrobust as jrb
@@ -136,4 +170,4 @@ def accuracy(
 
 @devices.split_rows
 def _probe_batch(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
-    return masking.probe(searchable(model), batch.x, batch.threat, batch.keys())
+    return masking.probe(model, batch.x, batch.threat, batch.keys())

@@ -9,26 +9,30 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrobust.attacks.base import Attack, AttackResult, solve
+from jaxrobust.attacks.base import Attack, AttackResult, scores, solve
 from jaxrobust.attacks.staged import Stage
 from jaxrobust.compiler import tracing
-from jaxrobust.core.checks import check_target
+from jaxrobust.core.checks import check_batch, check_target
 from jaxrobust.core.rows import example_keys
 from jaxrobust.errors import check_seed
 from jaxrobust.models import (
     Model,
     StaticPartial,
     as_model,
-    exact_logits,
     labels_for,
+    noise_of,
+    one_draw,
     precision,
     ready,
     with_channels_last,
+    with_noise,
 )
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import batch_size_for, choose_batch_size, each_batch, map_batches
 from jaxrobust.runtime.checks import check_model
 from jaxrobust.threats import NORMS, Threat, check_inputs
+from jaxrobust.transforms import Transform
+from jaxrobust.transforms.threat import Transformed
 
 # The few survivors of an attack get batches this small, so that little of their work is padding.
 _SMALL_BATCH, _FEW_SURVIVORS = 16, 48
@@ -66,6 +70,9 @@ def _versioned(version: tuple[Callable[..., Array], str], params: Any, x: Array)
 
 def _geometry(threat: Threat, x: Array) -> tuple[Array | None, ...]:
     radii = threat.l2_radius(x), threat.l1_radius(x)
+    if isinstance(threat, Transformed):
+        _, units = threat.evened(x)
+        return (units.actual(units.x),)
     return threat.project(-x, x), threat.limits(x), threat.worst_drop(-x, x), *radii
 
 
@@ -89,7 +96,7 @@ class Task:
 
     @classmethod
     def of(
-        cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
+        cls, model: Any, x: Any, y: Any, threat: Any, target: Any = None, seed: int = 0
     ) -> "Task":
         task = cls.checked(model, x, y, threat, target, seed)
         if task.labelled:
@@ -98,12 +105,16 @@ class Task:
 
     @classmethod
     def checked(
-        cls, model: Any, x: Any, y: Any, threat: Threat, target: Any = None, seed: int = 0
+        cls, model: Any, x: Any, y: Any, threat: Any, target: Any = None, seed: int = 0
     ) -> "Task":
         """Without labels it is not complete until `with_predictions`."""
         check_seed(seed)
+        if isinstance(threat, Transform):
+            threat.check(x := check_batch(x))
+            threat = Transformed(threat)
         x, labelled = check_inputs(x, threat), y is not None
         model = placed_model(model, x)
+        threat = threat.fitted(x.shape, channels_first=model.card.has_channels_first(x.shape))
         classes = check_model(model, x)
         y = labels_for(model.card, y, len(x), classes) if labelled else np.zeros(len(x), np.int32)
         target = check_target(target, len(x), classes)
@@ -139,12 +150,17 @@ class Task:
         apply, params = self.model.apply, self.model.params
         pair = jax.ShapeDtypeStruct((2, *self.x.shape[1:]), np.float32)
         with jax.default_matmul_precision("highest"):
-            digest = tracing.digest(tracing.trace(apply, params, pair))
+            digest = tracing.digest(tracing.trace(apply, one_draw(self.model).params, pair))
+        digest += str(noise_of(self.model) or "")
         if len(self.x) and type(self.threat) not in NORMS.values():
             one = self.batch(np.zeros(1, int))
             digest += tracing.digest(tracing.trace(_geometry, one.threat, one.x))
         model = Model(StaticPartial(_versioned, (apply, digest)), params, self.model.card)
         return replace(self, model=model, computation=digest)
+
+    def sharing_alpha(self, tests: int) -> "Task":
+        """If the model draws noise: for a job that judges so many points for each example."""
+        return replace(self, model=with_noise(self.model, tests=tests))
 
     def with_bfloat16_gradients(self) -> "Task":
         return replace(self, model=precision.with_bfloat16_gradients(self.model))
@@ -206,7 +222,7 @@ def all_logits(model: Model, x: np.ndarray, size: int) -> np.ndarray:
     return map_batches(lambda batch: _batch_logits(model, batch), x, size, "predict", False)
 
 
-_batch_logits = devices.split_rows(exact_logits)
+_batch_logits = devices.split_rows(scores)
 
 
 def _solve_run(attack: Attack, seed: Any, run: int, model: Model, batch: Batch) -> Any:

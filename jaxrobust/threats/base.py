@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrobust.core.checks import from_tensor
+from jaxrobust.core.display import written
 from jaxrobust.core.rows import flat_rows, inner, is_traced, per_row
 from jaxrobust.core.shapes import Array, Box, Inputs, Keys, Lengths, Numbers, PerExample, Scalar
 from jaxrobust.errors import InputError
@@ -28,9 +29,10 @@ FAR = 1e15
 class Threat(ABC):
     """The points that an attacker may put in the place of an input.
 
-    `Linf`, `L2` and `L1` are built in. A threat of your own defines `project` and `norm`, which is
-    enough for `PGD` and for training. Bounds take it to fill the whole box, until it defines
-    `limits` too. That also holds for a subclass of a built-in threat that redefines `project`.
+    `Linf`, `L2`, `L1`, `L0` and `Patch` are built in. A threat of your own defines `project` and
+    `norm`, which is enough for `PGD` and for training. Bounds take it to fill the whole box, until
+    it defines `limits` too. That also holds for a subclass of a built-in threat that redefines
+    `project`.
 
     A subclass's own fields pass through `with_eps`, `jax.jit` and batching. Those that hold arrays
     must broadcast to the inputs, as `bounds` do. Any others are static. Work out what depends on
@@ -58,6 +60,8 @@ class Threat(ABC):
     """The key by which an attack with several forms finds its `variant` for this threat."""
     is_box: ClassVar[bool] = False
     """Whether all features can reach their `limits` at once."""
+    is_sparse: ClassVar[bool] = False
+    """Whether eps limits which features change, and not how far."""
 
     def __init__(self, eps: Numbers = math.inf, bounds: Box | None = (0.0, 1.0)) -> None:
         ends: Any = (None, None) if bounds is None else bounds
@@ -193,7 +197,7 @@ class Threat(ABC):
 
     def slope(self, gradient: Inputs, x: Inputs) -> PerExample:
         """The most that a linear function gains per unit of distance, moving within the box."""
-        raise self._declined("a minimum-norm attack")
+        raise self.declined("a minimum-norm attack")
 
     def linear_distance(self, x: Inputs, margin: PerExample, gradient: Inputs) -> PerExample:
         """The distance that would close `margin` if the model were linear; 0 where it is flat."""
@@ -205,19 +209,36 @@ class Threat(ABC):
 
         Where the box allows no such step, the one that comes closest.
         """
-        raise self._declined("a minimum-norm attack")
+        raise self.declined("a minimum-norm attack")
 
     def variant[T](self, attack: str, **by_name: T) -> T:
         """Of an attack's forms for different threats, the one for this threat's `name`."""
         if self.name not in by_name:
-            raise self._declined(attack)
+            raise self.declined(attack)
         return by_name[self.name]
+
+    def declined(self, what: str) -> InputError:
+        """The error to raise for an attack, or anything else, that cannot serve this threat."""
+        return InputError(f"the threat {type(self).__name__} does not support {what}")
 
     def evened(self, x: Inputs) -> tuple[Self, Units]:
         """The same set in units in which each example has one eps, as searches expect."""
         if (threat := self.aligned(x.shape)).eps.ndim > 1:
-            raise self._declined("an eps for each feature")
+            raise self.declined("an eps for each feature")
         return threat, Units(x)
+
+    def fitted(self, shape: tuple[int, ...], *, channels_first: bool) -> Self:
+        """For inputs of `shape`, and a model that is known to have its channels first or is not."""
+        return self
+
+    def size_in_words(self, eps: float) -> str:
+        """An eps, as reports give it."""
+        return written(eps)
+
+    def in_words(self, size: str) -> str:
+        """What follows "stay correct under every", given the eps in words."""
+        name = {"Linf": "L-infinity"}.get(type(self).__name__, type(self).__name__)
+        return f"{name} perturbation up to {size}"
 
     def aligned(self, shape: tuple[int, ...]) -> Self:
         """For inputs of `shape`: eps as a scalar, a vector by example, or else of their rank."""
@@ -252,9 +273,6 @@ class Threat(ABC):
         threat = object.__new__(type(self))
         vars(threat).update(vars(self), **changes)
         return threat
-
-    def _declined(self, what: str) -> InputError:
-        return InputError(f"the threat {type(self).__name__} does not support {what}")
 
 
 def _with_broadcasting_eps(method: Callable[..., Array]) -> Callable[..., Array]:

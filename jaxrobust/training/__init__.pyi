@@ -12,6 +12,7 @@ from .objectives import Objective as Objective
 from .objectives import RobustLogistic as RobustLogistic
 from .objectives import SaddlePoint as SaddlePoint
 from .objectives import Standard as Standard
+from .patches import fit_patch as fit_patch
 from .several import Several as Several
 from .step import Recipe as Recipe
 from .step import TrainState as TrainState

@@ -168,6 +168,7 @@ def _checked_data(
     for threat in threats:
         x = check_inputs(x, threat)
         check_finite_eps(threat, "training")
+        threat.fitted(x.shape, channels_first=False)
         if source is not None and threat.varies_by_example(x.shape):
             raise InputError("a threat for streamed examples cannot have a row for each")
     if any(threat.eps.ndim or threat.varies_by_example(x.shape) for threat in threats):

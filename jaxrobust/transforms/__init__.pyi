@@ -20,3 +20,4 @@ from .images import gamma as gamma
 from .images import rotate as rotate
 from .images import scale as scale
 from .images import translate as translate
+from .sticker import Sticker as Sticker

@@ -48,8 +48,16 @@ class Transform(ABC):
         raise InputError(f"{self} has no parameter grid")
 
     def apply(self, parameters: PyTree, x: Example) -> Example:
-        """Apply the change that one row of `grid` describes."""
+        """Apply the change that one row of `grid` describes, or that `at` returned."""
         raise InputError(f"{self} has no parameters to set")
+
+    def dimensions(self) -> int:
+        """How many numbers `at` takes."""
+        raise InputError(f"{self} has no parameters to search")
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        """The parameters that lie these shares, from 0 to 1, of the way through their ranges."""
+        raise InputError(f"{self} has no parameters to search")
 
     def settings(self) -> list[Any]:
         """What a checkpoint records, to tell this transformation from another."""
@@ -95,7 +103,17 @@ class _Uniform(Transform):
         return _ChannelsFirst(self)
 
     def apply(self, parameters: PyTree, x: Example) -> Example:
-        return self.box.clip(type(self).function(x, parameters))
+        return self.box.clip(self._changed(x, parameters))
+
+    def _changed(self, x: Array, parameters: Array) -> Array:
+        return type(self).function(x, parameters)
+
+    def dimensions(self) -> int:
+        return math.prod(self.shape)
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        value = self.low + shares.reshape(self.shape) * (self.high - self.low)
+        return jnp.clip(value, self.low, self.high)
 
     def check(self, x: Float[np.ndarray, " batch *features"]) -> None:
         check_inputs(x, self.box)
@@ -116,11 +134,17 @@ class _ChannelsFirst(Transform):
         return self.apply(self.plain._draw(key), x)
 
     def apply(self, parameters: PyTree, x: Example) -> Example:
-        changed = type(self.plain).function(jnp.moveaxis(x, 0, -1), parameters)
+        changed = self.plain._changed(jnp.moveaxis(x, 0, -1), parameters)
         return self.plain.box.clip(jnp.moveaxis(changed, -1, 0))
 
     def grid(self, points: int) -> PyTree:
         return self.plain.grid(points)
+
+    def dimensions(self) -> int:
+        return self.plain.dimensions()
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        return self.plain.at(shares)
 
 
 class Rotation(_Uniform):
@@ -191,6 +215,9 @@ class Crop(_Uniform):
     def grid(self, points: int) -> PyTree:
         return np.unique(np.round(super().grid(points)), axis=0)
 
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        return jnp.round(super().at(shares))
+
 
 class Flip(_Uniform):
     """`Flip()` mirrors left and right half of the time."""
@@ -208,6 +235,9 @@ class Flip(_Uniform):
 
     def grid(self, points: int) -> PyTree:
         return super().grid(2)
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        return jnp.round(super().at(shares))
 
 
 class Cutout(_Uniform):
@@ -228,6 +258,9 @@ class Cutout(_Uniform):
 
     def grid(self, points: int) -> PyTree:
         return np.insert(super().grid(points), 2, self.side, axis=1)
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        return jnp.append(super().at(shares), self.side)
 
 
 class GaussianNoise(Transform):
@@ -278,6 +311,15 @@ class Compose(Transform):
         sizes = [len(jax.tree.leaves(grid)[0]) for grid in grids]
         choices = np.indices(sizes).reshape(len(sizes), -1)
         return tuple(take_rows(grid, rows) for grid, rows in zip(grids, choices, strict=True))
+
+    def dimensions(self) -> int:
+        return sum(part.dimensions() for part in self.parts)
+
+    def at(self, shares: Float[Array, " dimensions"]) -> PyTree:
+        own = jnp.split(
+            shares, np.cumsum([part.dimensions() for part in self.parts[:-1]], dtype=int)
+        )
+        return tuple(part.at(its) for part, its in zip(self.parts, own, strict=True))
 
     def settings(self) -> list[Any]:
         return [part.settings() for part in self.parts]

@@ -5,6 +5,7 @@ Geometric ones work about the image's centre, interpolate bilinearly and fill wi
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import ArrayLike, Float, Real
 
@@ -23,8 +24,7 @@ _FOLDS = 3
 def rotate(x: Image, degrees: Parameter) -> Image:
     """Turn anticlockwise about the centre."""
     rows, columns = _centred_grid(x)
-    sine, cosine = jnp.sin(jnp.radians(degrees)), jnp.cos(jnp.radians(degrees))
-    return _resample(x, cosine * rows + sine * columns, cosine * columns - sine * rows)
+    return _resample(x, *_turned(rows, columns, degrees))
 
 
 def translate(x: Image, pixels: Real[Array, " 2"] | tuple[float, float] | list[float]) -> Image:
@@ -59,6 +59,22 @@ def cut_out(x: Image, square: Real[Array, " 3"]) -> Image:
 
     hole = covers(square[0], x.shape[0])[:, None] & covers(square[1], x.shape[1])
     return jnp.where(hole if x.ndim == 2 else hole[..., None], 0, x)
+
+
+def paste(x: Image, content: Float[Array, "..."], placing: Real[Array, " 4"]) -> Image:
+    """Cover a part with `content`, which has the same channels.
+
+    `placing` is how far down and across it lies, as shares of the room that there is; and then its
+    turn in degrees and its zoom, both about its centre.
+    """
+    _check_image(x)
+    sides, room = np.array(content.shape[:2]), np.subtract(x.shape[:2], content.shape[:2])
+    corner = jnp.minimum(jnp.floor(placing[:2] * np.float32(room + 1)), np.float32(room))
+    centre = corner + np.float32(sides - x.shape[:2]) / 2
+    rows, columns = ((grid - centre[i]) / placing[3] for i, grid in enumerate(_centred_grid(x)))
+    places = _turned(rows, columns, placing[2])
+    cover = _resample(jnp.ones(sides, jnp.float32), *places)
+    return x * (1 - (cover if x.ndim == 2 else cover[..., None])) + _resample(content, *places)
 
 
 def scale(x: Image, factor: Parameter) -> Image:
@@ -110,6 +126,11 @@ def _centred_grid(x: Array) -> list[Array]:
     _check_image(x)
     axes = (jnp.arange(size, dtype=jnp.float32) - (size - 1) / 2 for size in x.shape[:2])
     return list(jnp.meshgrid(*axes, indexing="ij"))
+
+
+def _turned(rows: Array, columns: Array, degrees: Parameter) -> tuple[Array, Array]:
+    sine, cosine = jnp.sin(jnp.radians(degrees)), jnp.cos(jnp.radians(degrees))
+    return cosine * rows + sine * columns, cosine * columns - sine * rows
 
 
 def _resample(x: Array, rows: Array, columns: Array) -> Array:
