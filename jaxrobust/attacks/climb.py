@@ -63,17 +63,20 @@ class Climbed(NamedTuple):
 
 @dataclass(frozen=True)
 class ClimbRun(Attack):
-    """`climb` as an untargeted stage: against one of `targets` likely rivals, or with 0, any."""
+    """`climb` as a stage: run 0 is against any rival, and the rest against likely ones."""
 
-    steps: int
-    targets: int = 0
+    first_steps: int
+    targets: int
+    targeted_steps: int
 
-    def search(self, problem: Problem) -> tuple[Array, int]:
+    def search(self, problem: Problem) -> tuple[Array, Array]:
         x, rival = problem.x, jnp.full(len(problem.x), ANY_RIVAL)
         if self.targets:
-            rival = likely_rival(problem, self.targets, problem.run)
+            aimed = likely_rival(problem, self.targets, problem.run - 1)
+            rival = jnp.where(problem.run == 0, rival, aimed)
+        steps = jnp.where(problem.run == 0, self.first_steps, self.targeted_steps)
         style = Style(*(jnp.full(len(x), value, jnp.float32) for value in _STEADY))
-        return climb(problem, x, rival, style, jnp.int32(self.steps)).best.x, self.steps
+        return climb(problem, x, rival, style, steps).best.x, steps
 
 
 # Momentum averages a noisy model's gradients over more draws than one step has.

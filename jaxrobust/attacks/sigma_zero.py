@@ -27,7 +27,7 @@ _FIRST_THRESHOLD, _THRESHOLD_RATE = 0.3, 0.03
 _YIELDING = 0.75
 # More steps than this gain less than a new start against another class.
 _ROUND = 250
-_PRUNING_SHARE = 0.25
+_PRUNING_SHARE = 0.45
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class SigmaZero(MinimumNormAttack):
     """For `L0`: descend a smooth count of the changes, and undo those under a moving threshold.
 
     This is the attack of Cinà et al. (arXiv:2402.01879), with three changes. The margin keeps a
-    weight after a success, which holds the changes that matter in place. Up to a quarter of the
+    weight after a success, which holds the changes that matter in place. Up to 45% of the
     steps take no gradient, and try undoing one change at a time. And after each 250 steps it starts
     again, against another class.
 

@@ -25,9 +25,9 @@ class SparseEnsemble(StagedAttack):
 
     needs_gradients: ClassVar[bool] = False  # Queries take what gradients leave.
 
-    by_gradients: SparsePGD = SparsePGD()  # noqa: RUF009
+    by_gradients: SparsePGD = SparsePGD(25)  # noqa: RUF009
     nearest: SigmaZero | None = SigmaZero(250)  # noqa: RUF009
-    by_queries: SparseRS | None = SparseRS(500)  # noqa: RUF009
+    by_queries: SparseRS | None = SparseRS(1000)  # noqa: RUF009
 
     def stages(self, threat: Threat, classes: int, *, targeted: bool) -> list[Stage]:
         stages = self.by_gradients.stages(threat, classes, targeted=targeted)

@@ -13,7 +13,7 @@ from jaxrobust.attacks.base import Attack, Problem, sparse_threat, value_and_gra
 from jaxrobust.attacks.boundary import against
 from jaxrobust.attacks.pgd import Best
 from jaxrobust.attacks.staged import Stage, StagedAttack, likely_rival
-from jaxrobust.core.rows import fold_keys, per_row, where_rows
+from jaxrobust.core.rows import per_row, quick_uniform, where_rows
 from jaxrobust.core.shapes import Counts, Inputs
 from jaxrobust.errors import check_count, check_counts
 from jaxrobust.threats import Threat, geometry
@@ -22,8 +22,8 @@ from jaxrobust.threats import Threat, geometry
 _MOMENTUM, _MEMORY = 0.6, 0.85
 # The content's step falls between these shares of the box, along a cosine.
 _FIRST_STEP, _LAST_STEP = 0.5, 0.1
-# Scores are at first multiplied by a uniform draw to this power, so that other places get a turn.
-_JITTER = -0.8
+# The weight at first of a long-tailed random factor in each score, which gives other places a turn.
+_JITTER = 2.0
 # A place where the units are dead has no gradient until it has changed. So runs take turns to start
 # with no other place changed, with all changed in part, and with a tenth changed in full.
 _IN_PART, _IN_FULL = np.float32([[0, 1, 0], [0, 0, 0.1]])
@@ -90,7 +90,7 @@ class _Run(Attack):
         in_part, in_full = (
             jnp.asarray(a)[(turn + restart) % _STYLES] for a in (_IN_PART, _IN_FULL)
         )
-        loss, keys = self._loss(problem, turn - _STYLES), fold_keys(problem.keys, problem.run)
+        loss, first_draw = self._loss(problem, turn - _STYLES), problem.run * (self.steps + 1)
 
         def score(point: Array) -> tuple[Array, Array]:
             logits = problem.model(point)
@@ -112,8 +112,8 @@ class _Run(Attack):
             content = threat.clip(state.content + (1 + is_first) * move)
             scores = _MEMORY * state.scores + threat.by_place(gradient * (content - x))
 
-            draws = _uniform(fold_keys(keys, state.step), scores.shape[1:])
-            chosen = threat.chosen(scores * draws ** (_JITTER * cosine), x)
+            draws = quick_uniform(problem.keys, first_draw + state.step, scores.shape[1:])
+            chosen = threat.chosen(scores * (1 + _JITTER * cosine * (lax.rsqrt(draws) - 1)), x)
             fade = jnp.where(is_first, 0, jnp.maximum(1 - progress / _FADING, 0))
             others = threat.by_feature(jnp.flip(draws, range(1, draws.ndim)), x)
             shares = jnp.where(others < in_full * fade, 1, in_part * fade * others)
@@ -138,7 +138,3 @@ class _Run(Attack):
             return losses.log_odds
         aimed = against(likely_rival(problem, self.targets, jnp.maximum(place, 0)))
         return lambda logits, y: jnp.where(place < 0, losses.log_odds(logits, y), aimed(logits, y))
-
-
-def _uniform(keys: Array, shape: tuple[int, ...]) -> Array:
-    return jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32, 1e-6))(keys)

@@ -1,14 +1,15 @@
 """Sparse-RS (Croce et al., arXiv:2006.12834)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxrobust.attacks.square import Square
-from jaxrobust.core.rows import fold_keys
+from jaxrobust.core.rows import flat_rows, quick_uniform
 from jaxrobust.core.shapes import Inputs, Keys, Scalar
 from jaxrobust.threats import L0, Patch, Threat
 
@@ -40,61 +41,51 @@ class SparseRS(Square):
         self, threat: Threat, x: Inputs, current: Inputs, keys: Keys, index: Scalar
     ) -> Inputs:
         redraw: Any = threat.variant("SparseRS", l0=_swap, patch=_move_or_repaint)
-        keys = fold_keys(keys, index)
-        point = lax.cond(
-            index == 0,
-            lambda: threat.sample(keys, x),
-            lambda: redraw(threat, x, current, keys, index, self._share(index)),
-        )
-        return threat.project(point, x)
+        current = jnp.where(index == 0, x, current)
+        return threat.project(redraw(threat, x, current, keys, index, self._share(index)), x)
 
 
-def _uniform(keys: Array, stream: int, shape: tuple[int, ...]) -> Array:
-    return jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(
-        fold_keys(keys, stream)
-    )
-
-
-def _swap(threat: L0, x: Array, current: Array, keys: Array, _: Array, share: Array) -> Array:
-    changed = threat.by_place(jnp.abs(current - x)) > 0
-    can_move = threat.by_place(jnp.broadcast_to(threat.upper - threat.lower, x.shape)) > 0
-    draws, k = _uniform(keys, 0, changed.shape[1:]), threat.radius(x)
-    count = jnp.minimum(k, threat.norm(current - x))
-    fewer = threat.with_eps(jnp.maximum(count - jnp.maximum(jnp.round(share * count), 1), 0))
-    kept = fewer.chosen(changed + draws, x)
-    chosen = threat.chosen(threat.by_place(kept * jnp.ones_like(x)) * 2 + draws * can_move, x)
+def _swap(threat: L0, x: Array, current: Array, keys: Array, index: Array, share: Array) -> Array:
+    changed, width = threat.by_place(jnp.abs(current - x)) > 0, threat.upper - threat.lower
+    draws = quick_uniform(keys, 2 * index, changed.shape[1:])
+    # One at least is dropped. On grey images XLA's `min` is ten times slower than `argmin`.
+    least = flat_rows(jnp.where(changed, draws, 1)).argmin(axis=1)
+    is_least = jax.nn.one_hot(least, draws[0].size, dtype=bool).reshape(draws.shape)
+    kept = changed & (draws > share) & ~is_least
+    can_move = threat.by_place(jnp.broadcast_to(width, x.shape)) > 0
+    chosen = threat.chosen(jnp.where(kept, 2, draws * can_move), x)
     # The farther end of the box is the likelier, since the nearer may be no change at all.
-    is_up = _uniform(keys, 1, x.shape[1:]) * (threat.upper - threat.lower) > x - threat.lower
-    return jnp.where(
-        kept, current, jnp.where(chosen, jnp.where(is_up, threat.upper, threat.lower), x)
-    )
+    is_up = quick_uniform(keys, 2 * index + 1, x.shape[1:]) * width > x - threat.lower
+    drawn = jnp.where(chosen, jnp.where(is_up, threat.upper, threat.lower), x)
+    return jnp.where(threat.by_feature(kept, x), current, drawn)
 
 
 def _move_or_repaint(
     threat: Patch, x: Array, current: Array, keys: Array, index: Array, share: Array
 ) -> Array:
     changed, eps = jnp.float32(threat.by_place(jnp.abs(current - x)) > 0), threat.radius(x)
-    places, draws = changed.shape[1:], _uniform(keys, 0, (2, 2))
-    plane, axes = jnp.array((1, *places)[-2:]), threat.plane_axes(x.shape)
+    places, axes = changed.shape[1:], threat.plane_axes(x.shape)
     corner = jax.vmap(threat.best_corner)(changed, eps)
-    sides = jax.vmap(lambda one: threat.sides(places, one))(eps)
+    sides = jax.vmap(partial(threat.sides, places))(eps)
+    plane, is_moving = jnp.array((1, *places)[-2:]), index % _MOVE_EVERY == 0
+    where, how_far = quick_uniform(keys, 2 * index, (2, 2)).swapaxes(0, 1)
 
     def window(corner: Array, sides: Array) -> Array:
-        return threat.by_feature(jax.vmap(lambda *a: threat.window(places, *a))(corner, sides), x)
+        return threat.by_feature(jax.vmap(partial(threat.window, places))(corner, sides), x)
 
-    def move() -> Array:
-        # As often near as far, on a log scale.
-        reach = jnp.float32(plane) ** draws[:, 1, :1]
-        wanted = corner + jnp.int32(jnp.round((2 * draws[:, 0] - 1) * reach))
-        goal = jnp.clip(wanted, 0, plane - sides)
-        shifted = jax.vmap(lambda one, by: jnp.roll(one, by[-len(axes) :], axes))
-        return jnp.where(window(goal, sides), shifted(current, goal - corner), x)
+    def anywhere_in(room: Array) -> Array:
+        return jnp.int32(where * (room + 1))
 
-    def repaint() -> Array:
-        part = jnp.maximum(jnp.int32(jnp.round(jnp.sqrt(share) * sides)), 1)
-        inside = window(corner + jnp.int32(draws[:, 0] * (sides - part + 1)), part)
-        one_pixel = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape[1:]))
-        colours = _uniform(keys, 1, one_pixel) < 0.5
-        return jnp.where(inside, jnp.where(colours, threat.upper, threat.lower), current)
+    # As often near as far, on a log scale.
+    shift = jnp.int32(jnp.round((2 * where - 1) * jnp.float32(plane) ** how_far[:, :1]))
+    goal = jnp.clip(corner + is_moving * shift, 0, plane - sides)
+    goal = jnp.where(index == 0, anywhere_in(plane - sides), goal)
+    roll = jax.vmap(lambda one, by: jnp.roll(one, by[-len(axes) :], axes))
+    moved = jnp.where(window(goal, sides), roll(current, goal - corner), x)
 
-    return lax.cond(index % _MOVE_EVERY == 0, move, repaint)
+    part = jnp.maximum(jnp.int32(jnp.round(jnp.sqrt(share) * sides)), 1)
+    part = jnp.where(index == 0, sides, ~is_moving * part)
+    one_pixel = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape[1:]))
+    is_up = quick_uniform(keys, 2 * index + 1, one_pixel) < 0.5
+    colour = jnp.where(is_up, threat.upper, threat.lower)
+    return jnp.where(window(goal + anywhere_in(sides - part), part), colour, moved)

@@ -69,13 +69,15 @@ class Runs(Method):
         def waiting(run: int) -> np.ndarray:
             return np.flatnonzero(rows & (runs <= run))
 
+        # Under a sparse threat, queries often beat gradients that hide nothing.
+        is_telling = isinstance(stage.attack, Square) and not self.task.threat.is_sparse
         count, done = max(budget * rows.sum(), 1), runs[rows].sum()
         for run, part, found, flat in self.task.attack_survivors(
             stage, waiting, self.batch_size, False
         ):
             done += np.where(found.success, budget - run, 1).sum()
             broken, x_adv = np.asarray(found.success), np.asarray(found.x_adv)
-            evidence = broken, x_adv, isinstance(stage.attack, Square)
+            evidence = broken, x_adv, is_telling
             remember = partial(self._remember, part, run, flat)
             yield Finding(part, stage.name, *evidence, remember=remember, done=done / count)
 

@@ -93,11 +93,8 @@ class Audit(Summarised):
     def masking_signs(self) -> list[str]:
         """Evidence that gradients mislead, in which case the upper end is probably too high."""
         signs, by_luck = [], max(_LUCKY_SHARE * len(self.y), 1)
-        search = "Sparse-RS" if self.threat.is_sparse else "Square"
         if (count := np.count_nonzero(self.without_gradients)) > by_luck:
-            signs.append(
-                f"{search}, which uses no gradients, broke {count} that gradients did not."
-            )
+            signs.append(f"Square, which uses no gradients, broke {count} that gradients did not.")
         if count := (self.zero_gradient & ~self.certified).sum():
             signs.append(f"The input gradient is zero or NaN on {count} uncertified examples.")
         if (count := (self.false_gradient & ~self.certified).sum()) > by_luck:

@@ -27,9 +27,9 @@ MOST_CANDIDATES = 512
 """More than the runs of all efforts together, so that a resumed audit keeps its confidence."""
 
 _SPARSE = {
-    "quick": SparseEnsemble(SparsePGD(30, targets=0), SigmaZero(100), SparseRS(100)),
-    "standard": SparseEnsemble(SparsePGD(40, restarts=2), SigmaZero(500), SparseRS(1000)),
-    "thorough": SparseEnsemble(SparsePGD(100, restarts=4), SigmaZero(2500), SparseRS(10_000)),
+    "quick": SparseEnsemble(SparsePGD(30, targets=0), SigmaZero(100), SparseRS(200)),
+    "standard": SparseEnsemble(SparsePGD(40), SigmaZero(250), SparseRS(3000)),
+    "thorough": SparseEnsemble(SparsePGD(100, restarts=4), SigmaZero(2500), SparseRS(20_000)),
 }
 # Multiples of the usual runs.
 _TRANSFORMED = {"quick": 0.5, "standard": 2, "thorough": 8}
@@ -67,8 +67,6 @@ def published_stages(task: Task) -> list[Stage]:
 
 def _noisy_stages(task: Task, effort: EffortName) -> list[Stage]:
     steps, targets, targeted_steps, queries = _NOISY[effort]
-    stages = [Stage("PGD", ClimbRun(steps))]
-    if task.classes > 2:
-        targets = min(targets, task.classes - 1)
-        stages.append(Stage("Targeted PGD", ClimbRun(targeted_steps, targets), targets))
+    targets = min(targets, task.classes - 1) * (task.classes > 2)
+    stages = [Stage("PGD", ClimbRun(steps, targets, targeted_steps), 1 + targets)]
     return stages + [Stage("Square", Square(queries))] * (task.threat.name in NORMS)

@@ -7,10 +7,11 @@ from itertools import compress
 
 import numpy as np
 
-from jaxrobust import attacks
+from jaxrobust import attacks, training
 from jaxrobust.cli import common, inputs, options
 from jaxrobust.cli.limits import check_eps, limits_of
 from jaxrobust.core.checks import check_labels
+from jaxrobust.core.display import on_fresh_draws
 from jaxrobust.errors import InputError
 from jaxrobust.io import png
 from jaxrobust.models import achieved, by_position, ready
@@ -29,18 +30,24 @@ _ATTACKS: dict[str, Callable[..., attacks.Attack]] = {
     "apgd": attacks.APGD,
     "fab": attacks.FAB,
     "autoattack": attacks.AutoAttack,
+    "sparse": attacks.SparseEnsemble,
+    "sparse-pgd": attacks.SparsePGD,
+    "sigma-zero": attacks.SigmaZero,
+    "sparse-rs": attacks.SparseRS,
+    "parameter-search": attacks.ParameterSearch,
 }
+_UNIVERSAL = "universal-patch"
 
 
 def run(command: options.Attack) -> None:
-    tuning = common.named(command, "steps", "step_size", "queries", "restarts")
-    attack = common.build(command.attack, _ATTACKS[command.attack], **tuning)
+    name, attack = _chosen(command)
     nearest = isinstance(attack, attacks.MinimumNormAttack)
-    uncapped = nearest and command.eps is None and not command.feature_eps
+    uncapped = nearest and command.eps is None
+    uncapped &= not (command.feature_eps or command.patch or command.transform)
     eps = options.Typed("inf") if uncapped else command.eps
     check_eps(command, eps)
     _check_image_folder(command)
-    model = inputs.read_model(command)
+    model = inputs.read_attacked_model(command)
     examples = inputs.read_examples(command, model)
     data, limits = examples.data, limits_of(command, eps, examples.split)
     if command.save_images is not None and not png.is_image(data.x):
@@ -52,11 +59,14 @@ def run(command: options.Attack) -> None:
         {"y": y, "index": examples.index},
         ("target", "seed", "bfloat16", "batch_size"),
     )
+    threat, fitted = limits.threat, {}
+    if name == _UNIVERSAL:
+        how = common.named(command, "target", "seed", *["steps"] * (command.steps is not None))
+        threat = training.fit_patch(model, data.x, y, threat, **how)
+        fitted = {"patch": threat.content}
     with common.saving_finished_rows(command, known, labelled):
-        result = run_attack(
-            model, data.x, y, limits.threat, attack, **common.named(command, *settings)
-        )
-    summary = {"attack": command.attack, **limits.summary(command.json), "examples": len(y)}
+        result = run_attack(model, data.x, y, threat, attack, **common.named(command, *settings))
+    summary = {"attack": name, **limits.summary(command.json), "examples": len(y)}
     if labelled:
         summary["clean_accuracy"] = float(np.mean(~achieved(logits, y)))
         if hint := chance_hint(logits, y):
@@ -72,14 +82,17 @@ def run(command: options.Attack) -> None:
     elif not uncapped:
         summary["robust_accuracy"] = result.robust_accuracy
         caveat = "Robust accuracy is an upper bound: a stronger attack may lower it."
-    rows = common.arrays_of(result) | known
+    if result.alpha is not None:
+        summary["alpha"], caveat = result.alpha, f"{caveat}\n{on_fresh_draws(result.alpha)}".strip()
+    rows = common.arrays_of(result) | known | fitted
     if command.save_images is not None:
         # The attack's own results are safe before more work begins.
         if command.out is not None:
             common.save_arrays(
                 command.out, rows | common.mark(labelled), overwrite=command.overwrite
             )
-        how = common.named(command, "batch_size") | ({} if attack.needs_gradients else {"steps": 0})
+        by_gradients = attack is not None and attack.needs_gradients
+        how = common.named(command, "batch_size") | ({} if by_gradients else {"steps": 0})
         changed = replace(result, success=result.success & (result.distance > 0))
         rounded = round_to_8_bits(model, data.x, y, limits.threat, changed, command.target, **how)
         names = png.file_names(data, y, examples.index, logits.shape[1])
@@ -92,10 +105,27 @@ def run(command: options.Attack) -> None:
     common.finish_evaluation(command, summary, rows, caveat, labelled)
 
 
+def _chosen(command: options.Attack) -> tuple[str, attacks.Attack | None]:
+    """With None the library chooses, and fits its choice to the model and the threat."""
+    is_sparse = command.norm == "l0" or command.patch is not None
+    usual = "parameter-search" if command.transform else "sparse" if is_sparse else "pgd"
+    name = command.attack or usual
+    tuning = common.named(command, "steps", "step_size", "queries", "restarts")
+    if name != _UNIVERSAL:
+        attack = common.build(name, _ATTACKS[name], **tuning)
+        return name, None if name == usual != "pgd" else attack
+    if command.patch is None:
+        raise InputError(f"{name} needs --patch, such as 5x5")
+    common.build(name, lambda steps=None: None, **tuning)
+    return name, None
+
+
 def _check_image_folder(command: options.Attack) -> None:
     """Images of an earlier run would pass for this one's, so even --overwrite does not mix them."""
     if command.save_images is None:
         return
+    if command.transform or command.noise is not None:
+        raise InputError("--save-images does not apply with --transform or --noise: use --out")
     folder = command.save_images.expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"--save-images needs a new or empty folder, and {folder} is not one")

@@ -35,7 +35,7 @@ def run(command: options.Audit, started: float) -> int:
     files = (own / name for own in folders for name in audit_files.names(command))
     for path in *files, progress_file:
         check_writable(path, overwrite=command.overwrite or resuming)
-    model = inputs.read_model(command)
+    model = inputs.read_attacked_model(command)
     examples = inputs.read_examples(command, model)
     data, limits = examples.data, [limits_of(command, eps, examples.split) for eps in values]
     model = by_position(ready(model, data.x))
@@ -47,7 +47,11 @@ def run(command: options.Audit, started: float) -> int:
         return max(started + command.seconds - kept - time.monotonic(), 0)
 
     def print_upper_end(so_far: Audit) -> None:
-        texts = (one.text for one in limits if np.array_equal(one.threat.eps, so_far.threat.eps))
+        texts = (
+            one.text
+            for one in limits
+            if len(limits) == 1 or np.array_equal(one.threat.eps, so_far.threat.eps)
+        )
         if devices.process_index() == 0:
             tqdm.write(replace(so_far, eps_text=next(texts)).upper_end(), sys.stderr)
 

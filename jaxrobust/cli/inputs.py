@@ -18,6 +18,7 @@ from jaxrobust.io.dataset import Dataset, Reading
 from jaxrobust.io.matching import fitted_to, with_columns
 from jaxrobust.io.models import is_on_hub, load_model
 from jaxrobust.models import Model, as_model, with_channels_last, with_normalization
+from jaxrobust.models.noise import Noise, with_input_noise
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,16 @@ def import_object(source: Path) -> Any:
         return pkgutil.resolve_name(str(source))
     except Exception as error:  # The user's module may raise anything.
         raise InputError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+
+
+def read_attacked_model(command: Any) -> Model:
+    """With any noise that the command adds."""
+    if command.noise is None:
+        if command.alpha is not None:
+            raise InputError("--alpha needs --noise: a randomized model of your own has its own")
+        return read_model(command)
+    noise = Noise() if command.alpha is None else Noise.checked(alpha=command.alpha)
+    return with_input_noise(read_model(command), command.noise, noise)
 
 
 def read_model(command: options.Evaluation) -> Model:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.cli import options
+from jaxrobust.cli import common, options
 from jaxrobust.errors import InputError, refusing
 from jaxrobust.io.data import is_table
 from jaxrobust.io.dataset import Dataset, column_named
-from jaxrobust.threats import NORMS, Threat
+from jaxrobust.threats import L0, NORMS, Patch, Threat
+from jaxrobust.transforms import Transform
+from jaxrobust.transforms.threat import Transformed
 
 _DEFAULT_EPS = options.Typed("0.1")
 _FOR_TABLES = "eps_unit", "feature_eps", "freeze"
@@ -17,21 +19,37 @@ _FOR_TABLES = "eps_unit", "feature_eps", "freeze"
 
 @dataclass(frozen=True)
 class Limits:
-    threat: Threat
+    threat: Any
+    """Or a transformation."""
     text: str
     """eps in the user's own words."""
     description: dict[str, Any]
     """For JSON."""
 
     def summary(self, as_json: bool) -> dict[str, Any]:
-        return self.description if as_json else self.description | {"eps": self.text}
+        if as_json:
+            return self.description
+        if "threat" in self.description:
+            return {"threat": self.description["threat"]}
+        return self.description | {"eps": self.text}
 
 
 def check_eps(command: Any, eps: float | None) -> None:
     """What can be refused before anything is read."""
+    if command.pixels and command.norm != "l0":
+        raise InputError("--pixels needs --norm l0")
+    if in_place := _in_place_of_eps(command):
+        others = (name for name in ("norm", *_FOR_TABLES) if _is_given(command, name))
+        for name in *others, *in_place[1:], *["eps"] * (eps is not None):
+            raise InputError(f"--{in_place[0]} and --{name.replace('_', '-')} do not go together")
+        if is_table(command.data):
+            raise InputError(f"--{in_place[0]} applies to images only")
+        if in_place == ["transform"] and command.bounds:
+            raise InputError("--transform keeps images in [0, 1], so --bounds does not apply")
+        return
     if not is_table(command.data):
         for name in _FOR_TABLES:
-            if getattr(command, name) != getattr(options.Ball, name):
+            if _is_given(command, name):
                 raise InputError(f"--{name.replace('_', '-')} applies to tables only")
         if eps is None and command.norm != "linf":
             raise InputError(f"--norm {command.norm} needs --eps")
@@ -40,18 +58,52 @@ def check_eps(command: Any, eps: float | None) -> None:
             "a table's features have their own units, so it needs --eps or --feature-eps: try "
             "--eps 0.1 --eps-unit std"
         )
-    NORMS[command.norm](eps or 0)
+    elif command.norm == "l0" and (command.feature_eps or command.eps_unit == "std"):
+        raise InputError(
+            "in l0 --eps counts features, so --feature-eps and --eps-unit do not apply"
+        )
+    _ball(command, eps or 0, (0, 1))
+
+
+def _is_given(command: Any, name: str) -> bool:
+    return getattr(command, name) != getattr(options.Ball, name)
+
+
+def _in_place_of_eps(command: Any) -> list[str]:
+    return [
+        name for name in ("patch", "transform") if getattr(command, name, None) not in (None, ())
+    ]
+
+
+def _ball(command: Any, eps: Any, bounds: tuple[Any, Any]) -> Threat:
+    if command.norm != "l0":
+        return NORMS[command.norm](eps, bounds)
+    if not all(np.isfinite(end).all() for end in bounds):
+        raise InputError("in l0 a feature may take any value in its --bounds: try --bounds data")
+    return L0(eps, bounds, pixels=command.pixels)
+
+
+def _patch(text: str, bounds: tuple[Any, Any]) -> Patch:
+    with refusing(f"cannot read --patch {text!r}: write HEIGHTxWIDTH, such as 5x5", ValueError):
+        sides = [int(side) for side in text.lower().split("x")]
+    return Patch(sides if len(sides) > 1 else sides[0], bounds)
 
 
 def limits_of(command: Any, eps: float | None, data: Dataset) -> Limits:
     """`data` is the whole split, so that --limit changes no deviation and no range."""
     check_eps(command, eps)
-    kind, description = NORMS[command.norm], dict[str, Any](norm=command.norm)
+    description = dict[str, Any](norm=command.norm)
+    if transform := common.parse_transform(getattr(command, "transform", ())):
+        return _described(transform, Transformed(transform))
     if data.feature_names is None:
         eps, bounds = _DEFAULT_EPS if eps is None else eps, _bounds(command, data, (0.0, 1.0))
-        description["eps"] = _short(eps)
-        description |= {"bounds": list(map(_short, bounds))} if command.bounds else {}
-        return Limits(kind(eps, bounds), str(eps), description)
+        box = {"bounds": list(map(_short, bounds))} if command.bounds else {}
+        if command.patch is not None:
+            return _described(patch := _patch(command.patch, bounds), patch, **box)
+        threat = _ball(command, eps, bounds)
+        if threat.is_sparse:
+            return _described(threat, threat, **box)
+        return Limits(threat, str(eps), description | {"eps": _short(eps)} | box)
     sizes, bounds = _feature_eps(command, eps, data), _bounds(command, data, (-np.inf, np.inf))
     _check_inside(data, *bounds)
     by_feature = zip(data.feature_names, *np.broadcast_arrays(sizes, *bounds), strict=True)
@@ -61,8 +113,19 @@ def limits_of(command: Any, eps: float | None, data: Dataset) -> Limits:
         for name, size, lower, upper in by_feature
     }
     is_even = command.eps_unit == "raw" and np.all(sizes == sizes[0])
-    threat = kind(sizes[0] if is_even else sizes[None], bounds)
-    return Limits(threat, _in_words(command, eps), description)
+    threat, text = (
+        _ball(command, sizes[0] if is_even else sizes[None], bounds),
+        _in_words(command, eps),
+    )
+    description |= {"threat": threat.in_words(text)} if threat.is_sparse else {}
+    return Limits(threat, text, description)
+
+
+def _described(given: Threat | Transform, threat: Threat, **more: Any) -> Limits:
+    """For a threat that a norm and an eps do not describe in full."""
+    text = threat.size_in_words(float(threat.eps))
+    description = {"norm": threat.name, "eps": _short(threat.eps), "threat": threat.in_words(text)}
+    return Limits(given, text, description | more)
 
 
 def _feature_eps(command: Any, eps: float | None, data: Dataset) -> np.ndarray:

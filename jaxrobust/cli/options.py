@@ -86,8 +86,12 @@ class Common:
 
 @dataclass(frozen=True, kw_only=True)
 class Ball:
-    norm: Literal["linf", "l2", "l1"] = "linf"
-    """The norm that limits a perturbation."""
+    norm: Literal["linf", "l2", "l1", "l0"] = "linf"
+    """The norm that limits a perturbation. In l0, eps is how many features may change."""
+    pixels: bool = False
+    """In l0, count pixels, each with all of its channels."""
+    patch: str | None = None
+    """In place of a norm and eps: any content in one rectangle of this size, such as 5x5."""
     eps: Number | None = None
     """The largest perturbation, such as 0.1 or 8/255. For images in linf the default is 0.1."""
     eps_unit: Literal["raw", "std"] = "raw"
@@ -99,6 +103,16 @@ class Ball:
     bounds: tuple[str, ...] = ()
     """Where inputs stay: LOW:HIGH, with either end left out if it is open, data for the range in
     the data, or none. Put NAME= first for one feature. By default 0:1, and none for a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attacked(Ball):
+    transform: tuple[str, ...] = ()
+    """In place of a norm and eps: the worst case of these, as for certify, such as rotation=10."""
+    noise: Number | None = None
+    """Add Gaussian noise with this sigma to the model's input at each call, as a defence does."""
+    alpha: Number | None = None
+    """With --noise, the chance that an example is wrongly called broken; 0.001 by default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +186,7 @@ class Train(Cluster, Ball, Common):
     """By default pgd if an attack option such as --eps is given, and otherwise standard. The last
     two train a network that can be certified."""
     also: tuple[str, ...] = ()
-    """Further threats to train against at once, as NORM=EPS: l2=1.5 l1=10."""
+    """Further threats to train against at once, as NORM=EPS: l2=1.5 l0=5, or patch=5x5."""
     combine: Literal["worst", "mean"] | None = None
     """Each example's loss is the worst of the threats' losses, by default, or their mean."""
     steps: int | None = None
@@ -225,29 +239,40 @@ class Train(Cluster, Ball, Common):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(Cluster, Ball, Evaluation):
+class Attack(Cluster, Attacked, Evaluation):
     """Attack a classifier and report how much of its accuracy survives."""
 
-    attack: Literal[
-        "pgd",
-        "fgsm",
-        "fast-gradient",
-        "iterative-sign",
-        "fmn",
-        "lbfgs",
-        "first-success",
-        "square",
-        "apgd",
-        "fab",
-        "autoattack",
-    ] = "pgd"
-    """The method. fmn, fab, lbfgs and first-success seek the nearest example, and need no --eps."""
+    attack: (
+        Literal[
+            "pgd",
+            "fgsm",
+            "fast-gradient",
+            "iterative-sign",
+            "fmn",
+            "lbfgs",
+            "first-success",
+            "square",
+            "apgd",
+            "fab",
+            "autoattack",
+            "sparse",
+            "sparse-pgd",
+            "sigma-zero",
+            "sparse-rs",
+            "universal-patch",
+            "parameter-search",
+        ]
+        | None
+    ) = None
+    """By default pgd; sparse for l0 and patches; and parameter-search for --transform. fmn, fab,
+    lbfgs, first-success and sigma-zero seek the nearest example, and need no --eps.
+    universal-patch fits one --patch to all the examples, and tries it at many places on each."""
     steps: int | None = None
     """Steps per run; by default the method's own."""
     step_size: Number | None = None
     """A constant step length; by default the method's own schedule."""
     queries: int | None = None
-    """The budget of square; 5000 by default."""
+    """The budget of square or sparse-rs; 5000 by default."""
     restarts: int | None = None
     """The number of runs, of which the best is kept."""
     target: int | None = None
@@ -312,10 +337,14 @@ class Certify(Cluster, Evaluation):
     """The chance that a verdict is wrong."""
     simultaneous: bool = False
     """Make alpha the chance that any of the verdicts is wrong."""
+    worst_case: bool = False
+    """With --transform: also search for the worst parameters, for an upper end."""
+    radius: Number | None = None
+    """With --sigma: give both ends of the smoothed classifier's accuracy within this L2 radius."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit(Cluster, Ball, Evaluation):
+class Audit(Cluster, Attacked, Evaluation):
     """Bracket true robust accuracy between the strongest attacks and sound certificates."""
 
     eps: Numbers | None = None  # type: ignore[assignment]

@@ -118,7 +118,9 @@ def _objective(command: options.Train, data: Dataset) -> training.Objective:
     robust |= command.steps is not None or bool(command.also)
     name = command.objective or ("pgd" if robust else "standard")
     if name == "standard" and robust:
-        raise InputError("--eps, --norm, --also and --steps do not apply to the standard objective")
+        raise InputError(
+            "--eps, --norm, --patch, --also and --steps do not apply to the standard objective"
+        )
     settings = common.named(command, "beta", "interval_weight")
     if command.steps is not None:
         if name in ("fast", "interval"):
@@ -134,11 +136,14 @@ def _threats(command: options.Train, eps: float | None, data: Dataset) -> list[T
     threats = [limits_of(command, eps, data).threat]
     for word in command.also:
         norm, _, size = word.partition("=")
-        check_choice("a norm in --also", norm, tuple(NORMS))
-        with refusing(f"cannot read --also {word}: write {norm}=NUMBER", ValueError):
-            own_eps = options.Typed(size)
-        other: Any = norm
-        threats.append(limits_of(dataclasses.replace(command, norm=other), own_eps, data).threat)
+        check_choice("a norm in --also", norm, (*NORMS, "l0", "patch"))
+        other: dict[str, Any] = {"norm": "linf", "pixels": False, "patch": size}
+        own_eps = None
+        if norm != "patch":
+            other = {"norm": norm, "pixels": command.pixels and norm == "l0", "patch": None}
+            with refusing(f"cannot read --also {word}: write {norm}=NUMBER", ValueError):
+                own_eps = options.Typed(size)
+        threats.append(limits_of(dataclasses.replace(command, **other), own_eps, data).threat)
     return threats
 
 

@@ -1,6 +1,7 @@
 """Small helpers for arrays and pytrees with one row per example."""
 
 import hashlib
+import math
 from typing import Any
 
 import jax
@@ -62,6 +63,24 @@ def example_keys(key: Array, indices: Array) -> Array:
 
 def fold_keys(keys: Array, counter: Array | int) -> Array:
     return jax.vmap(jax.random.fold_in, (0, None))(keys, counter)
+
+
+def quick_uniform(keys: Array, counter: Array | int, shape: tuple[int, ...]) -> Array:
+    """Draws in (0, 1) for each key, by MurmurHash3's mixer. For searches, never for statistics.
+
+    In a loop JAX's own take a second to compile, and longer to run than a small model.
+    """
+
+    def mixed(bits: Array) -> Array:
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+        return bits ^ (bits >> 16)
+
+    words = jax.random.key_data(keys)
+    start = mixed(mixed(words[:, :1] + jnp.uint32(counter)) ^ words[:, -1:])
+    places = jnp.arange(math.prod(shape), dtype=jnp.uint32) * np.uint32(0x9E3779B9)
+    draws = (jnp.float32(mixed(start + places) >> 9) + 0.5) / 2**23
+    return draws.reshape(len(keys), *shape)
 
 
 def is_traced(tree: Any) -> bool:

@@ -29,15 +29,23 @@ _static = partial(field, metadata={"static": True})
 class Noise:
     """`randomized` describes the first three fields."""
 
-    draws: int = _static()
-    risk: float = _static()
-    alpha: float = _static()
+    draws: int = _static(default=8)
+    risk: float = _static(default=0.5)
+    alpha: float = _static(default=1e-3)
     by_vote: bool = _static(default=False)
     """Whether the classifier is the likeliest class, rather than one draw."""
     tests: int = _static(default=1)
     """How many tests of one example share alpha."""
     keys: Any = None
     """One for each row of the batch, or one for all."""
+
+    @classmethod
+    def checked(cls, **settings: Any) -> "Noise":
+        noise = cls(**settings)
+        check_count("draws", noise.draws)
+        check_probability("risk", noise.risk)
+        check_probability("alpha", noise.alpha)
+        return replace(noise, risk=float(noise.risk), alpha=float(noise.alpha))
 
     def keys_for(self, x: Array) -> Array:
         if self.keys is None:
@@ -57,9 +65,9 @@ class Noise:
 def randomized(
     fn: Callable[[RandomKey, Array], Any],
     *,
-    draws: int = 8,
-    risk: float = 0.5,
-    alpha: float = 1e-3,
+    draws: int = Noise.draws,
+    risk: float = Noise.risk,
+    alpha: float = Noise.alpha,
     output: Output = None,
 ) -> Model:
     """Wrap a classifier that draws noise, for `run_attack` and `audit`.
@@ -97,10 +105,12 @@ def randomized(
 
     name = getattr(fn, "__name__", type(fn).__name__)
     card = Card(name=name if name.isidentifier() else None)
-    return Model(Routed(apply), _checked(draws, risk, alpha), card)
+    return Model(Routed(apply), Noise.checked(draws=draws, risk=risk, alpha=alpha), card)
 
 
-def smoothed(model: ModelLike, sigma: float, *, draws: int = 8, alpha: float = 1e-3) -> Model:
+def smoothed(
+    model: ModelLike, sigma: float, *, draws: int = Noise.draws, alpha: float = Noise.alpha
+) -> Model:
     """The classifier that `certify.smoothing` certifies, so that it can be attacked.
 
     It predicts the model's likeliest class under Gaussian noise, which is not clipped. An attack
@@ -112,7 +122,7 @@ def smoothed(model: ModelLike, sigma: float, *, draws: int = 8, alpha: float = 1
         draws: For each gradient.
         alpha: The chance that an example is called broken when it is not.
     """
-    return with_input_noise(model, sigma, replace(_checked(draws, 0.5, alpha), by_vote=True))
+    return with_input_noise(model, sigma, Noise.checked(draws=draws, alpha=alpha, by_vote=True))
 
 
 def with_input_noise(model: ModelLike, sigma: float, noise: Noise) -> Model:
@@ -143,13 +153,6 @@ def with_noise[M: Model](model: M, **changes: Any) -> M:
 def one_draw[M: Model](model: M) -> M:
     """For reading a model's operations and shapes, and never for a verdict."""
     return model if noise_of(model) is None else with_noise(model, keys=jax.random.key(0))
-
-
-def _checked(draws: int, risk: float, alpha: float) -> Noise:
-    check_count("draws", draws)
-    check_probability("risk", risk)
-    check_probability("alpha", alpha)
-    return Noise(int(draws), float(risk), float(alpha))
 
 
 def _is_noise(value: Any) -> bool:

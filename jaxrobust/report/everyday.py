@@ -43,7 +43,9 @@ def transform_certificates(model: Model, x: np.ndarray, audit: Audit) -> list[Tr
     for transform in transforms.Rotation(10), transforms.Brightness(0.1), transforms.Blur(1):
         found = test(transform, RISK, ALPHA, audit.seed)
         correct = found.prediction == audit.y[rows]
-        certified, undecided = (int((mask & correct).sum()) for mask in (found.certified, found.undecided))
+        certified, undecided = (
+            int((mask & correct).sum()) for mask in (found.certified, found.undecided)
+        )
         worst = run_attack(
             by_position(model), x[rows], audit.y[rows], transform, _SEARCH, progress=False
         )

@@ -13,7 +13,7 @@ from jaxrobust.attacks.base import AttackResult, Problem, value_and_gradient
 from jaxrobust.core.rows import flat_rows, per_row, where_rows
 from jaxrobust.core.shapes import InputsLike, LabelsLike, TargetLike
 from jaxrobust.errors import InputError, check_count
-from jaxrobust.models import Model, ModelLike, achieved
+from jaxrobust.models import Model, ModelLike, achieved, noise_of
 from jaxrobust.models.searchable import searchable
 from jaxrobust.runtime import devices
 from jaxrobust.runtime.batching import map_batches
@@ -70,6 +70,8 @@ def round_to_8_bits(
     check_count("steps", steps, 0)
     task = Task.of(model, x, y, threat, target)
     threat = task.threat
+    if noise_of(task.model) is not None:
+        raise InputError("8-bit images need a model that draws no noise")
     if type(threat) not in BUILT_IN or threat.lower.min() < 0 or threat.upper.max() > 1:
         raise InputError("8-bit images need Linf, L2, L1, L0 or Patch, with bounds within [0, 1]")
     if result.x_adv.shape != task.x.shape:
