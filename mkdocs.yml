@@ -34,7 +34,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            filters: ["!^_", "^__call__$", "!^(check|evened|maximise|perturb|propose)$"]
+            filters: ["!^_", "^__call__$", "!^(candidates|check|evened|holds_at|maximise|perturb|propose)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -57,6 +57,8 @@ nav:
       - Audit: audit.md
       - Proofs: proofs.md
       - Attacks: attacks.md
+      - Pixels and patches: sparse.md
+      - Models that draw noise: noise.md
       - Training: training.md
       - Recipes: recipes.md
       - Attacks by queries: blackbox.md

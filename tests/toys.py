@@ -66,6 +66,12 @@ def labels_of(model, x):
 
 
 def lengths(threat, delta):
+    if isinstance(threat, jrb.L0):
+        return np.count_nonzero(np.reshape(delta, (len(delta), -1)), axis=1)
+    if isinstance(threat, jrb.Patch):
+        planes = np.reshape(delta, (len(delta), *(np.shape(delta)[2:4] or (1, -1))))
+        spans = ([np.ptp(at) + 1 if len(at) else 0 for at in plane.nonzero()] for plane in planes)
+        return np.divide(list(spans), threat.size).max(axis=1)
     return np.linalg.norm(np.float64(delta).reshape(len(delta), -1), threat.order, axis=1)
 
 

@@ -48,7 +48,7 @@ class SparseRS(Square):
 def _swap(threat: L0, x: Array, current: Array, keys: Array, index: Array, share: Array) -> Array:
     changed, width = threat.by_place(jnp.abs(current - x)) > 0, threat.upper - threat.lower
     draws = quick_uniform(keys, 2 * index, changed.shape[1:])
-    # One at least is dropped. On grey images XLA's `min` is ten times slower than `argmin`.
+    # One at least is dropped. On grey images XLA's `min` is many times slower than `argmin`.
     least = flat_rows(jnp.where(changed, draws, 1)).argmin(axis=1)
     is_least = jax.nn.one_hot(least, draws[0].size, dtype=bool).reshape(draws.shape)
     kept = changed & (draws > share) & ~is_least

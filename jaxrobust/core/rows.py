@@ -79,7 +79,12 @@ def quick_uniform(keys: Array, counter: Array | int, shape: tuple[int, ...]) -> 
     words = jax.random.key_data(keys)
     start = mixed(mixed(words[:, :1] + jnp.uint32(counter)) ^ words[:, -1:])
     places = jnp.arange(math.prod(shape), dtype=jnp.uint32) * np.uint32(0x9E3779B9)
-    draws = (jnp.float32(mixed(start + places) >> 9) + 0.5) / 2**23
+
+    def draw() -> Array:
+        return (jnp.float32(mixed(start + places) >> 9) + 0.5) / 2**23
+
+    # A branch keeps XLA from fusing it into each user, which on grey images is many times slower.
+    draws = jax.lax.cond(counter >= 0, draw, lambda: jnp.zeros((len(keys), len(places)), "float32"))
     return draws.reshape(len(keys), *shape)
 
 

@@ -33,13 +33,13 @@ def check_model(model: Model, x: np.ndarray) -> int:
         return logits.shape[-1]
     if not np.isfinite(logits).all():
         raise InputError("the model returns NaN or infinity on clean inputs: check its weights")
+    if is_noisy:
+        _check_draws(model, np.stack([first, last]))
     if np.ptp(logits, axis=1).max() > 1e-4 * np.abs(logits).max() + 1e-6:
         raise InputError(
             "the model's output for an example varies between calls or with the rest of the batch: "
             "turn off noise, dropout and batch statistics, or wrap it with jaxrobust.randomized"
         )
-    if is_noisy:
-        _check_draws(model, np.stack([first, last]))
     refusals.check_values(model.apply, model.params, np.stack([first, last]), logits)
     return logits.shape[-1]
 

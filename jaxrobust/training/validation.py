@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from scipy import special
 
-from jaxrobust.attacks import PGD, Attack
+from jaxrobust.attacks import PGD, Attack, SparseEnsemble, SparsePGD, SparseRS
 from jaxrobust.bounds.intervals import interval_margins
 from jaxrobust.core.checks import check_batch, check_soft_labels
 from jaxrobust.core.rows import fingerprint
@@ -26,6 +26,9 @@ from jaxrobust.training.several import parts_of, threats_of
 # A collapse: training's own attack leaves at least this share of the clean accuracy, and the
 # validation attack takes away at least this share of that, and this many points.
 _SEEMS_ROBUST, _LOST_SHARE, _LOST_ACCURACY = 0.75, 0.5, 0.2
+_USUAL = PGD(20)
+# PGD alone would miss most of what breaks a network that was trained against it.
+_FOR_SPARSE = SparseEnsemble(SparsePGD(20, targets=0), None, SparseRS(200))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +39,15 @@ class Validation:
         x: Inputs that are not trained on. Never the test set, since they choose the network.
         y: Their labels.
         threat: One or several, all of which an example must survive. By default the objective's.
-        attack: Measures robust accuracy.
+        attack: Measures robust accuracy. By default `PGD(20)`, or for `L0` and `Patch` a short
+            `SparseEnsemble`.
         stop_on_collapse: Whether to stop if the network learns to foil only training's attack.
     """
 
     x: InputsLike
     y: LabelsLike
     threat: Threat | Sequence[Threat] | None = None
-    attack: Attack = PGD(20)  # noqa: RUF009
+    attack: Attack | None = None
     stop_on_collapse: bool = True
 
 
@@ -56,9 +60,9 @@ class Validator:
             given = Validation(*given)
         if not isinstance(given, Validation):
             raise InputError("validation must be a pair (x, y), or a training.Validation")
-        if not isinstance(given.attack, Attack):
+        if not isinstance(given.attack, Attack | None):
             raise InputError(f"expected an attack such as attacks.PGD(20), got {given.attack!r}")
-        self.attack, self.stop_on_collapse = given.attack, given.stop_on_collapse
+        self._attack, self.stop_on_collapse = given.attack, given.stop_on_collapse
         self.x = check_batch(given.x, "the validation x")
         check_count("the number of validation examples", len(self.x))
         classes = check_model(as_model(net), self.x)
@@ -66,7 +70,7 @@ class Validator:
         self.threats = _threats(given.threat, objective, shape)
         for threat in self.threats:
             check_inputs(self.x, threat, "the validation x")
-            self.attack.check(threat, targeted=False)
+            self._attack_for(threat).check(threat, targeted=False)
         parts = parts_of(objective)
         self.uses_intervals = any(getattr(part, "uses_intervals", False) for part in parts)
         self.own_attack = None
@@ -76,7 +80,7 @@ class Validator:
     def settings(self) -> dict[str, Any]:
         """What a checkpoint records."""
         threats: dict[Any, Any] = {"count": len(self.threats), **dict(enumerate(self.threats, 1))}
-        rest = {"validation_threat": threats, "validation_attack": self.attack}
+        rest = {"validation_threat": threats, "validation_attack": self._attack or _USUAL}
         return {"validation": fingerprint((self.x, self.y)), **rest}
 
     def measure(self, net: nnx.Module, seed: int, *, is_ramping: bool) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Validator:
         logits = np.float64(predict(model, self.x))
         loss = special.logsumexp(logits, axis=1) - logits[np.arange(len(self.y)), self.y]
         found = {"accuracy": is_right(logits, self.y), "loss": loss}
-        if survived := [self._survivors(model, t, self.attack, seed) for t in self.threats]:
+        if survived := [self._survivors(model, t, self._attack_for(t), seed) for t in self.threats]:
             found["robust_accuracy"] = np.all(survived, axis=0)
         if len(survived) > 1:
             found |= {f"robust_accuracy_{n}": own for n, own in enumerate(survived, 1)}
@@ -100,6 +104,9 @@ class Validator:
         if self.own_attack is not None:
             figures["collapsed"] = not is_ramping and _has_collapsed(means)
         return figures
+
+    def _attack_for(self, threat: Threat) -> Attack:
+        return self._attack or (_FOR_SPARSE if threat.is_sparse else _USUAL)
 
     def _survivors(self, model: Model, threat: Threat, attack: Attack, seed: int) -> np.ndarray:
         try:

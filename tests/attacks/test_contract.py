@@ -1,10 +1,12 @@
-"""What every attack must do in every norm. Add a new attack to ATTACKS."""
+"""What every attack must do under each threat that it serves. Add a new one to CASES."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import NORMS, labels_of, layers, lengths, mlp_params, uniform
+from toys import labels_of, layers, lengths, mlp_params, uniform
 
 import jaxrobust as jrb
 from jaxrobust import attacks
@@ -24,7 +26,21 @@ ATTACKS = {
     "fab": attacks.FAB(20),
     "autoattack": attacks.AutoAttack(steps=10, queries=50),
 }
-EPS = {jrb.Linf: 0.2, jrb.L2: 0.4, jrb.L1: 0.7}
+SPARSE = {
+    "pgd": attacks.PGD(20),
+    "sparse-pgd": attacks.SparsePGD(10),
+    "sparse-rs": attacks.SparseRS(100),
+}
+BALLS = {"linf": partial(jrb.Linf, 0.2), "l2": partial(jrb.L2, 0.4), "l1": partial(jrb.L1, 0.7)}
+THREATS = BALLS | {"l0": partial(jrb.L0, 1), "patch": partial(jrb.Patch, (1, 2))}
+CASES = {
+    **{(name, norm): attack for name, attack in ATTACKS.items() for norm in BALLS},
+    **{(name, kind): attack for name, attack in SPARSE.items() for kind in ("l0", "patch")},
+    ("sigma-zero", "l0"): attacks.SigmaZero(40),
+    ("sparse", "l0"): attacks.SparseEnsemble(
+        SPARSE["sparse-pgd"], attacks.SigmaZero(40), SPARSE["sparse-rs"]
+    ),
+}
 N, D = 16, 6
 X = uniform(N, D)
 X[0], X[1] = 0, 1
@@ -46,19 +62,28 @@ def network(weights=None, scale=1.0, smooth=1.0):
 Y = labels_of(network(), X)
 
 
+def is_slow(name, kind):
+    """Each case takes some seconds to compile, so the quick tests have each attack once or so."""
+    return name in ("autoattack", "sparse") or (kind in ("l2", "l1", "patch") and name != "pgd")
+
+
 @pytest.fixture(
-    params=[
-        pytest.param(name, marks=[pytest.mark.slow] * (name == "autoattack")) for name in ATTACKS
-    ],
+    params=[pytest.param(case, marks=[pytest.mark.slow] * is_slow(*case)) for case in CASES],
+    ids="-".join,
     scope="module",
 )
-def attack(request):
-    return ATTACKS[request.param]
+def case(request):
+    return request.param
 
 
-@pytest.fixture(params=NORMS, scope="module")
-def threat(request):
-    return request.param(EPS[request.param])
+@pytest.fixture
+def attack(case):
+    return CASES[case]
+
+
+@pytest.fixture
+def threat(case):
+    return THREATS[case[1]]()
 
 
 def checked_run(model, x, y, threat, attack, target=None):
@@ -121,7 +146,7 @@ def test_outcome_does_not_depend_on_the_rest_of_the_batch(attack, threat):
         np.testing.assert_array_equal(alone.x_adv[row], together.x_adv[row])
 
 
-def test_the_model_sees_only_inputs_inside_the_box(attack, threat):
+def test_the_model_sees_only_inputs_inside_the_box(attack, case):
     seen = []
 
     def watched(x):
@@ -130,29 +155,33 @@ def test_the_model_sees_only_inputs_inside_the_box(attack, threat):
 
     lower, upper = np.float32([0, 0.2, 0, 0.5, 0, 0]), np.float32([1, 0.6, 0.3, 0.5, 1, 1])
     x = X.clip(lower, upper).reshape(N, 1, 3, 2, 1)
-    boxed = type(threat)(threat.eps, (lower.reshape(3, 2, 1), upper.reshape(3, 2, 1)))
+    boxed = THREATS[case[1]]((lower.reshape(3, 2, 1), upper.reshape(3, 2, 1)))
     result = checked_run(jrb.as_model(watched), x, labels_of(network(), x), boxed, attack)
     seen = np.concatenate(seen).reshape(-1, D)
     assert ((seen >= lower) & (seen <= upper)).all()
     assert result.success.any()
 
 
-def test_targeted_success_is_only_on_the_target(attack, threat):
+def test_targeted_success_is_only_on_the_target(attack, threat, case):
     # Class 1 lies between class 0 and the target.
     w = np.zeros((D, 3), np.float32)
     w[2] = 0, 10, 20
     model = network([(w, np.float32([0, -3, -9]))])
     x, y = np.full((N, D), 0.2, np.float32), np.zeros(N, int)
     eps = np.where(np.arange(N) % 2, 0.7, 0.25)
-    result = checked_run(model, x, y, threat.with_eps(eps), attack, target=2)
+    boxed = THREATS[case[1]]((0, 0.2 + eps[:, None]))
+    threat = boxed if threat.is_sparse else threat.with_eps(eps)
+    result = checked_run(model, x, y, threat, attack, target=2)
     np.testing.assert_array_equal(result.success, eps > 0.4)
 
 
-def test_single_logit_under_jit(attack, threat):
+def test_single_logit_under_jit(attack, threat, case):
     model = jrb.as_model(lambda x: x[:, 1, 0] - 0.5)
     x = np.full((4, 2, 3), 0.5, np.float32)
-    x[:, 1, 0] = 0.5 + threat.eps * np.float32([-1.2, -0.3, 0.3, 1.2])
-    y, free = np.array([0, 0, 1, 1]), type(threat)(threat.eps, None)
+    reach = 0.2 if threat.is_sparse else threat.eps
+    x[:, 1, 0] = 0.5 + reach * np.float32([-1.2, -0.3, 0.3, 1.2])
+    y, box = np.array([0, 0, 1, 1]), (x - reach, x + reach) if threat.is_sparse else None
+    free = THREATS[case[1]](box)
     result = jax.jit(lambda *a: attack(model, *a, key=jax.random.key(0)))(x, y, free)
     assert result.success.tolist() == [False, True, True, False]
 

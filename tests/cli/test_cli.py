@@ -57,6 +57,65 @@ def test_demo(cli, tmp_path):
     assert "already exists" in cli("demo --out jaxrobust-demo-2", status=1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("threat", "words"),
+    [
+        ("--norm l0 --eps 3 --pixels", "every change to at most 3 pixels"),
+        ("--patch 3x4", "every patch of 3x4"),
+        ("--transform rotation=20", "every choice of rotation in degrees in [-20, 20]"),
+        ("--eps 0.03 --noise 0.2", "in at least 50% of draws under every L-infinity"),
+    ],
+)
+def test_other_threats_reach_the_report_and_comparisons(cli, threat, words):
+    with without_optimizations():
+        assert words in cli(f"audit net {threat} --limit 8 --effort quick --no-prove --out one")
+    assert words in Path("one/report.html").read_text()
+    saved = json.loads(Path("one/audit.json").read_text())
+    assert 0 < saved["broken"] < 8
+    shutil.copytree("one", "other")
+    (group,) = json.loads(cli("compare one other --json"))["threats"]
+    assert (saved.get("threat") or saved["when_noisy"]) in group["threat"]
+
+
+@pytest.mark.slow
+def test_attacks_and_upper_ends_for_other_threats(cli, digits):
+    def run(command):
+        with without_optimizations():
+            return json.loads(cli(f"{command} --limit 16 --json --out found.npz --overwrite"))
+
+    nearest = run("attack net --norm l0 --attack sigma-zero --steps 50")
+    changed = np.load("found.npz")["x_adv"] != digits[0][:16]
+    assert nearest["median_distance"] == np.median(changed.sum(axis=(1, 2, 3))) > 1
+    universal = run("attack net --patch 6 --attack universal-patch --steps 20")
+    assert universal["robust_accuracy"] < universal["clean_accuracy"]
+    assert np.load("found.npz")["patch"].shape == (6, 6, 1)
+    turned = run("certify net --transform rotation=30 --samples 700 --worst-case")
+    assert turned["worst_case_accuracy"] == 1 - np.load("found.npz")["broken"].mean() < 1
+    smooth = run("certify net --sigma 0.25 --radius 0.5 --samples 1000")
+    assert 0 < smooth["certified_accuracy"] <= smooth["unbroken_accuracy"] < smooth["accuracy"]
+    assert "epoch 1" in cli("train --data few --patch 3 --also l0=2 --epochs 1 --out robust")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--patch 3 --eps 0.1", "--patch and --eps do not go together"),
+        ("--patch 3by3", "write HEIGHTxWIDTH"),
+        ("--patch 30", "does not fit"),
+        ("--norm l0", "needs --eps"),
+        ("--norm l0 --eps 0.1", "whole number"),
+        ("--pixels", "needs --norm l0"),
+        ("--norm l0 --eps 1 --attack apgd", "L0 does not support APGD"),
+        ("--attack universal-patch", "needs --patch"),
+        ("--transform noise=0.1", "no parameters"),
+        ("--alpha 0.1", "needs --noise"),
+    ],
+)
+def test_threat_options_that_cannot_be_served(cli, options, message):
+    assert message in cli(f"attack net --limit 2 {options}", status=1)
+
+
 def test_attack_saves_what_the_library_returns(cli, digit_net, digits):
     summary = json.loads(cli("attack net --norm l2 --eps 255/255 --limit 50 --out adv.npz --json"))
     expected = jrb.run_attack(digit_net, digits[0][:50], digits[1][:50], jrb.L2(1))

@@ -216,3 +216,16 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
 def test_bad_input(change, cause):
     with pytest.raises(jrb.InputError, match=cause):
         jrb.train(**{"net": logistic(), "x": X, "y": Y, **change})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threat", [jrb.L0(6), jrb.Patch(3)], ids=["l0", "patch"])
+def test_training_against_a_sparse_threat_hardens_a_network(threat, digit_net, digits):
+    objective = jrb.training.SaddlePoint(threat)
+    net = jrb.train(digit_net, *jrb.load_data("mnist-sample", "train"), objective, epochs=6)
+    x, y = (part[:200] for part in digits)
+    before, after = (
+        jrb.run_attack(one, x, y, threat, jrb.attacks.SparsePGD(10)).robust_accuracy
+        for one in (digit_net, net)
+    )
+    assert after > before + 0.1
