@@ -49,11 +49,18 @@ _averaged.defvjp(lambda params, x: (_averaged(params, x), (params, x)), _pull_ba
 
 
 def _mean_logits(model: Model, keys: Array, x: Array) -> Array:
-    draws = _noise(model).draws
+    """Weighted, so that a few loud draws cannot outvote the rest. NaN if too many are."""
+    draws, risk = _noise(model).draws, _noise(model).risk
     keys = jax.vmap(example_keys, (0, None))(keys, jnp.arange(draws))
     logits = with_noise(model, keys=lax.collapse(keys, 0, 2))(jnp.repeat(x, draws, axis=0))
     logits = logits.reshape(len(x), draws, -1)
-    return jnp.mean(logits, axis=1, where=jnp.isfinite(logits).all(axis=2, keepdims=True))
+    is_finite = jnp.isfinite(logits).all(axis=2, keepdims=True)
+    logits = jnp.where(is_finite, logits, 0)
+    spreads = lax.stop_gradient(jnp.ptp(logits, axis=2, keepdims=True))
+    usual = jnp.median(spreads, axis=1, keepdims=True) + 1e-6 * spreads.max(axis=1, keepdims=True)
+    weights = is_finite * jnp.where(usual > 0, usual / (spreads + usual), 1)
+    mean = (weights * logits).sum(axis=1) / jnp.maximum(weights.sum(axis=1), 1e-30)
+    return jnp.where(is_finite.mean(axis=1) < 1 - risk, jnp.nan, mean)
 
 
 def vote_shares(model: Model, x: Array) -> Array:

@@ -15,6 +15,8 @@ from jaxrobust.threats import L0, Patch, Threat
 
 # One step in this many moves a patch, and the others repaint a part of it.
 _MOVE_EVERY = 4
+# This share of the moves paints it one colour too, or content that does nothing would stay stuck.
+_PLAIN_MOVES = 0.3
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _move_or_repaint(
     corner = jax.vmap(threat.best_corner)(changed, eps)
     sides = jax.vmap(partial(threat.sides, places))(eps)
     plane, is_moving = jnp.array((1, *places)[-2:]), index % _MOVE_EVERY == 0
-    where, how_far = quick_uniform(keys, 2 * index, (2, 2)).swapaxes(0, 1)
+    where, how_far, other = jnp.split(quick_uniform(keys, 2 * index, (4,)), [2, 3], axis=1)
 
     def window(corner: Array, sides: Array) -> Array:
         return threat.by_feature(jax.vmap(partial(threat.window, places))(corner, sides), x)
@@ -77,14 +79,14 @@ def _move_or_repaint(
         return jnp.int32(where * (room + 1))
 
     # As often near as far, on a log scale.
-    shift = jnp.int32(jnp.round((2 * where - 1) * jnp.float32(plane) ** how_far[:, :1]))
+    shift = jnp.int32(jnp.round((2 * where - 1) * jnp.float32(plane) ** how_far))
     goal = jnp.clip(corner + is_moving * shift, 0, plane - sides)
     goal = jnp.where(index == 0, anywhere_in(plane - sides), goal)
     roll = jax.vmap(lambda one, by: jnp.roll(one, by[-len(axes) :], axes))
     moved = jnp.where(window(goal, sides), roll(current, goal - corner), x)
 
     part = jnp.maximum(jnp.int32(jnp.round(jnp.sqrt(share) * sides)), 1)
-    part = jnp.where(index == 0, sides, ~is_moving * part)
+    part = jnp.where((index == 0) | (is_moving & (other < _PLAIN_MOVES)), sides, ~is_moving * part)
     one_pixel = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape[1:]))
     is_up = quick_uniform(keys, 2 * index + 1, one_pixel) < 0.5
     colour = jnp.where(is_up, threat.upper, threat.lower)

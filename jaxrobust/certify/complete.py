@@ -86,7 +86,7 @@ def verify(
     timing.deadline_in(seconds)
     check_positive("memory", memory)
     task = Task.of(model, x, y, threat).turned().afresh()
-    check_finite_eps(threat, "a certificate")
+    check_finite_eps(task.threat, "a certificate")
     prover, count = Prover(task), len(task.x)
     certified, broken, finished = np.zeros((3, count), bool)
     margin, branches = np.full(count, -np.inf, np.float32), np.zeros(count, int)

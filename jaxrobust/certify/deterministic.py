@@ -83,7 +83,7 @@ def bounds(
     check_choice("method", method, get_args(Method))
     check_counts(steps=steps, neurons=neurons)
     task = Task.of(model, x, y, threat).turned().afresh()
-    check_finite_eps(threat, "a certificate")
+    check_finite_eps(task.threat, "a certificate")
     prover, effort, count = Prover(task), Effort(method, steps, neurons, stop_early), len(task.x)
     margins = np.full(count, -np.inf, np.float32)
     result = BoundCertificate(np.zeros(count, bool), margins, labelled=task.labelled)

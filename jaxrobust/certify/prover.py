@@ -24,6 +24,7 @@ from jaxrobust.models.heads import Head
 from jaxrobust.runtime import Batch, Task, devices, timing
 from jaxrobust.runtime.batching import progress_bar, side_by_side
 from jaxrobust.threats import Linf, Threat
+from jaxrobust.transforms.threat import Transformed
 
 MEMORY = 2**30
 """The default for each example's matrices and open branches, in bytes."""
@@ -47,6 +48,8 @@ class Prover:
     def __init__(self, task: Task, batch_size: int | None = None) -> None:
         if noise_of(task.model) is not None:
             raise UnsupportedOperation("drawing noise")
+        if isinstance(task.threat, Transformed):
+            raise InputError("bounds do not apply to a transformation: use certify.monte_carlo")
         self._task, self._size = task, max(task.batch_size(batch_size), 2)
         self._head = single_head(task)
         # Both mostly wait for the compiler, which keeps only one core busy.

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxrobust.compiler import tracing
 from jaxrobust.errors import InputError, refusing
-from jaxrobust.models import Model, noise_of, one_draw
+from jaxrobust.models import Model, heads, noise_of, one_draw
 from jaxrobust.models.heads import refusals
 
 # As a share of the way from guessing to no errors, which is Cohen's kappa.
@@ -50,6 +50,17 @@ def _check_draws(model: Model, x: np.ndarray) -> None:
         raise InputError(
             "a randomized model must take all its randomness from its key: any other draw would be "
             "made once and reused"
+        )
+    # Noise widens a probability's range, by which it would otherwise be told from a logit.
+    head = heads.read_head(model.apply, model.params, x)
+    products = {
+        node for node in tracing.in_order(head.output) if node.operation in tracing.PRODUCTS
+    }
+    last = {node.operation for node in tracing.in_order(head.output, products) if node.moving}
+    if head.threshold == 0 and last & {"logistic", "exp"}:
+        raise InputError(
+            "the model's one output may be a probability with noise, so the threshold between its "
+            "classes is unknown: return a score for each of the two"
         )
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxrobust.core.rows import is_traced
 from jaxrobust.core.shapes import Array, Box, Numbers, Scalar
 from jaxrobust.errors import InputError, check_choice
-from jaxrobust.threats.sparse import Channels, SparseThreat
+from jaxrobust.threats.sparse import MOST_CHANNELS, Channels, SparseThreat
 
 
 class L0(SparseThreat):
@@ -49,6 +49,13 @@ class L0(SparseThreat):
     def __repr__(self) -> str:
         pixels = "" if self.channels == "none" else f", pixels=True, channels={self.channels!r}"
         return f"{type(self).__name__}({self.eps!s}, ({self.lower!s}, {self.upper!s}){pixels})"
+
+    def channel_axis(self, shape: tuple[int, ...]) -> int | None:
+        # These may be grey images, or signals with a few channels.
+        has_short_axis = any(1 < size <= MOST_CHANNELS for size in shape[1:])
+        if self.channels == "auto" and len(shape) == 3 and has_short_axis:
+            raise self._unknown_channels(shape)
+        return super().channel_axis(shape)
 
     def choose(self, scores: Float[Array, " *places"], eps: Scalar) -> Bool[Array, " *places"]:
         k = jnp.int32(jnp.clip(eps, 0, scores.size))

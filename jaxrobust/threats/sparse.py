@@ -16,7 +16,7 @@ from jaxrobust.threats.units import Units
 
 Channels = Literal["auto", "first", "last", "none"]
 
-_MOST_CHANNELS = 4
+MOST_CHANNELS, _USUAL_CHANNELS = 4, (1, 3)
 # `choose` may compare rounded sums, and so miss the best by this share for each of their terms.
 _ROUNDING = 2.0**-22
 
@@ -79,12 +79,11 @@ class SparseThreat(Threat):
             return {"first": 1, "last": -1, "none": None}[self.channels]
         if len(shape) < 4:
             return None
-        if min(shape[1], shape[-1]) > _MOST_CHANNELS:
-            raise InputError(
-                f"cannot tell where inputs of shape {shape} have their channels: give "
-                f'{type(self).__name__} channels="first", "last" or "none"'
-            )
-        return -1 if shape[-1] <= _MOST_CHANNELS else 1
+        may_be_first, may_be_last = (shape[axis] <= MOST_CHANNELS for axis in (1, -1))
+        looks_first = shape[1] in _USUAL_CHANNELS and shape[-1] not in _USUAL_CHANNELS
+        if not (may_be_first or may_be_last) or (may_be_last and looks_first):
+            raise self._unknown_channels(shape)
+        return -1 if may_be_last else 1
 
     def fitted(self, shape: tuple[int, ...], *, channels_first: bool) -> Self:
         is_first = channels_first and self.channels == "auto" and len(shape) > 3
@@ -158,6 +157,12 @@ class SparseThreat(Threat):
             lower, upper = threat._box(x)
             threat = threat._with(eps=threat.radius(x), lower=lower, upper=upper)
         return threat, Units(x)
+
+    def _unknown_channels(self, shape: tuple[int, ...]) -> InputError:
+        return InputError(
+            f"cannot tell where inputs of shape {shape} have their channels: give "
+            f'{type(self).__name__} channels="first", "last" or "none"'
+        )
 
     def _box(self, x: Array) -> tuple[Array, Array]:
         """Closed round the features that are frozen."""

@@ -29,7 +29,7 @@ ATTACKS = {
 SPARSE = {
     "pgd": attacks.PGD(20),
     "sparse-pgd": attacks.SparsePGD(10),
-    "sparse-rs": attacks.SparseRS(100),
+    "sparse-rs": attacks.SparseRS(600),
 }
 BALLS = {"linf": partial(jrb.Linf, 0.2), "l2": partial(jrb.L2, 0.4), "l1": partial(jrb.L1, 0.7)}
 THREATS = BALLS | {"l0": partial(jrb.L0, 1), "patch": partial(jrb.Patch, (1, 2))}

@@ -61,10 +61,10 @@ def test_demo(cli, tmp_path):
 @pytest.mark.parametrize(
     ("threat", "words"),
     [
-        ("--norm l0 --eps 3 --pixels", "every change to at most 3 pixels"),
+        ("--norm l0 --eps 8 --pixels", "every change to at most 8 pixels"),
         ("--patch 3x4", "every patch of 3x4"),
         ("--transform rotation=20", "every choice of rotation in degrees in [-20, 20]"),
-        ("--eps 0.03 --noise 0.2", "in at least 50% of draws under every L-infinity"),
+        ("--eps 0.06 --noise 0.2", "in at least 50% of draws under every L-infinity"),
     ],
 )
 def test_other_threats_reach_the_report_and_comparisons(cli, threat, words):

@@ -124,6 +124,22 @@ def test_outcomes_do_not_depend_on_the_batch_and_work_under_jit_and_wrappers():
     assert not whole.success[worst <= 0.5].any()
 
 
+def loud_minority(key, x):
+    return jnp.where(jax.random.uniform(key) < 0.2, 20 * (1 - x[:, 0]), x[:, 0] - 0.3)
+
+
+def often_no_number(key, x):
+    return 3 - jnp.sqrt(x[:, 0] - 0.3 + 0.05 * jax.random.normal(key))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [loud_minority, often_no_number])
+def test_draws_that_spoil_a_plain_mean_do_not_protect_a_model(fn):
+    x = np.full((16, 1), 0.5, np.float32)
+    result = jrb.audit(jrb.randomized(fn), x, np.ones(16), jrb.Linf(0.3), effort="quick")
+    assert result.broken.sum() >= 15
+
+
 def test_predictions_are_shares_of_votes():
     shares = jrb.predict(jrb.randomized(score), X)
     np.testing.assert_allclose(shares[:, 0], error_rate(X), atol=0.1)
@@ -132,6 +148,10 @@ def test_predictions_are_shares_of_votes():
 
 def by_numpy(key, x):
     return x + np.random.default_rng().normal(size=4)
+
+
+def noisy_probability(key, x):
+    return jax.nn.sigmoid(x.sum(axis=1)) + 0.01 * jax.random.normal(key)
 
 
 NOISY = jrb.randomized(score)
@@ -147,6 +167,7 @@ NOISY = jrb.randomized(score)
         (lambda: jrb.run_attack(NOISY, X, Y, jrb.L2(), attacks.FMN()), "cannot serve a model"),
         (lambda: jrb.predict(jrb.randomized(by_numpy), X), "all its randomness from its key"),
         (lambda: jrb.predict(jrb.randomized(lambda x: x), X), "the model fails"),
+        (lambda: jrb.predict(jrb.randomized(noisy_probability), X), "probability with noise"),
         (lambda: jrb.smoothed(NOISY, 0.1), "already draws noise"),
         (lambda: jrb.randomized(score, alpha=0), "alpha must lie"),
         (lambda: jrb.randomized(mlp([4, 2])), "fn.key, x."),

@@ -16,7 +16,7 @@ from jaxrobust.runtime import Task
 
 pytestmark = pytest.mark.usefixtures("compile_quickly")
 
-SHAPE = 3, 4, 2
+SHAPE = 4, 3, 2
 X = uniform(24, *SHAPE)
 X[0], X[1] = 0, 1
 
@@ -141,8 +141,9 @@ def test_channels_come_from_the_model_or_the_shape_or_are_asked_for():
     for model, count in (plain, 3), (turned, 2):
         found = jrb.run_attack(model, small, [0], jrb.L0(1, pixels=True), attacks.FGSM())
         assert found.x_adv.sum() == count
-    with pytest.raises(jrb.InputError, match="cannot tell where"):
-        jrb.run_attack(lambda x: x.mean((1, 2)), np.zeros((1, 7, 8, 8)), [0], jrb.Patch(2))
+    for shape in (1, 7, 8, 8), (1, 3, 4, 4), (1, 3, 16):
+        with pytest.raises(jrb.InputError, match="cannot tell where"):
+            jrb.certify.bounds(MODEL, np.zeros(shape), [0], jrb.L0(1, pixels=True))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_channels_come_from_the_model_or_the_shape_or_are_asked_for():
         (lambda: jrb.L0(2, None), "finite bounds"),
         (lambda: jrb.Patch((2, 0)), "width must be a whole number"),
         (lambda: jrb.Patch((1, 2, 3)), "is .height, width."),
-        (lambda: run(jrb.Patch(4)), "does not fit in images of 3x4"),
+        (lambda: run(jrb.Patch(4)), "does not fit in images of 4x3"),
         (lambda: run(jrb.L0(1 + FROZEN)), "one eps for each example"),
         (lambda: run(jrb.L0()), "finite eps"),
         (lambda: run(jrb.L0(1, (0.2, 1))), "outside the bounds"),

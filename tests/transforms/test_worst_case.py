@@ -66,6 +66,11 @@ def test_a_transformation_without_parameters_is_refused(change):
         jrb.run_attack(lambda x: x, uniform(2, 2), None, change)
 
 
+def test_bounds_refuse_a_transformation():
+    with pytest.raises(jrb.InputError, match="do not apply to a transformation"):
+        jrb.certify.bounds(lambda x: x, uniform(2, 2), None, transforms.Brightness(0.1))
+
+
 def test_a_sticker_lands_whole_on_each_place_and_turns_about_its_centre():
     content, x = 0.1 + 0.9 * uniform(3, 3, 2), np.zeros((4, 5, 2), np.float32)
     keys = jax.random.split(jax.random.key(0), 100)
