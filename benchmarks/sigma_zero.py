@@ -1,4 +1,4 @@
-"""SigmaZero beside adv-lib's, at the same number of steps. Our time includes compilation."""
+"""SigmaZero beside adv-lib's, at the same steps. Ours runs twice, to show its compilation."""
 
 import sys
 import time
@@ -47,8 +47,10 @@ def main(
         x, y, model, module = x[:images], y[:images], jrb.load_model(path), FromOnnx(path)
         size = min((16, 32, 64), key=lambda size: timed(peer, module, x, y, 8, size)[1])
         for count in steps:
-            runs = timed(ours, model, x, y, count), timed(peer, module, x, y, count, size)
-            cells = [f"{np.median(d):g} | {d.mean():.1f} | {seconds:.1f}" for d, seconds in runs]
+            (own, first), (_, again) = (timed(ours, model, x, y, count) for _ in range(2))
+            theirs, seconds = timed(peer, module, x, y, count, size)
+            cells = [f"{of(own):.1f} / {of(theirs):.1f}" for of in (np.median, np.mean)]
+            cells += [f"{first:.1f}", f"{again:.1f}", f"{seconds:.1f}"]
             print(f"| `{name}` | {count} | {' | '.join(cells)} |", flush=True)
 
 

@@ -290,19 +290,24 @@ def solve(
         problem = Problem.of(model, x, y, target, threat, keys, run)
         even, units = problem.evened()
         candidate, queries = attack.search(even)
-        already = problem.holds_at(x)
         if isinstance(units, Parameters):
             # They cannot be read from a point, so it is they that are projected.
             candidate = even.feasible(candidate)
-            parameters = jnp.where(already[:, None], jnp.nan, units.values(candidate))
-            x_adv = where_rows(already, x, units.actual(candidate))
+            found, parameters = units.actual(candidate), units.values(candidate)
         else:
-            x_adv = where_rows(already, x, problem.feasible(units.actual(candidate)))
+            found = problem.feasible(units.actual(candidate))
+        if problem.test is None:
+            already, holds = problem.holds_at(x), None
+        else:  # In a loop, so that the test is compiled once.
+            already, holds = jax.lax.map(problem.test, jnp.stack([x, found]))
+        x_adv = where_rows(already, x, found)
         if attack.needs_gradients:
             logits, flat = masking.logits_and_flatness(problem.model, x_adv)
         else:
             logits, flat = problem.model(x_adv), jnp.zeros(len(x), bool)
-        success = already | (problem.achieved(logits) if noise is None else problem.holds_at(x_adv))
+    success = already | (problem.achieved(logits) if holds is None else holds)
+    if parameters is not None:
+        parameters = jnp.where(already[:, None], jnp.nan, parameters)
     distance = jnp.where(success, threat.norm(x_adv - x), jnp.inf)
     queries = jnp.broadcast_to(jnp.asarray(queries, jnp.int32), len(x))
     alpha = None if noise is None else noise.alpha

@@ -59,8 +59,7 @@ def _through(layers: list[Layer], x: Array, threat: Threat, table: Array) -> _Sp
     def draws(place: int, shape: tuple[int, ...]) -> Array:
         return table[:, place * _STRIDE :][:, : math.prod(shape)].reshape(-1, *shape)
 
-    # For a ball that is no box, this box lies inside it, so the guess errs on the hopeful side.
-    lower, upper = (threat.extreme(sign * jnp.ones_like(x), x) for sign in (-1, 1))
+    lower, upper = threat.inner_box(x)
     middle, radius = (upper + lower) / 2, (upper - lower) / 2
     points = (middle + radius * draws(0, x.shape)).at[_CLEAN].set(x)
     known = {layers[0]: _Spread(points, radius)}

@@ -68,8 +68,7 @@ def run(command: options.Certify) -> None:
         caveat += " The worst case was searched for apart, and its accuracy is an upper bound."
     if command.radius is not None:
         noisy = smoothed(by_position(model), result.sigma, alpha=result.input_alpha)
-        # The certificate's ball is not cut by a box, but points in one are the stronger evidence.
-        ball = L2(command.radius, (min(x.min(), 0), max(x.max(), 1)))
+        ball = L2(command.radius, None)  # The certificate's ball has no box either.
         attacked = audit(noisy, x, y, ball, command.seed, prove=False)
         figures |= {"radius": command.radius, "unbroken_accuracy": attacked.bracket[1]}
         figures["certified_accuracy"] = result.certified_accuracy(y, command.radius)

@@ -113,10 +113,8 @@ def limits_of(command: Any, eps: float | None, data: Dataset) -> Limits:
         for name, size, lower, upper in by_feature
     }
     is_even = command.eps_unit == "raw" and np.all(sizes == sizes[0])
-    threat, text = (
-        _ball(command, sizes[0] if is_even else sizes[None], bounds),
-        _in_words(command, eps),
-    )
+    threat = _ball(command, sizes[0] if is_even else sizes[None], bounds)
+    text = _in_words(command, eps)
     description |= {"threat": threat.in_words(text)} if threat.is_sparse else {}
     return Limits(threat, text, description)
 

@@ -170,6 +170,11 @@ class Threat(ABC):
         corner = x + jnp.sign(gradient) * jnp.minimum(Threat.room(self, x, gradient), FAR)
         return jnp.clip(self.project(corner, x), *self.bounds)
 
+    def inner_box(self, x: Inputs) -> tuple[Inputs, Inputs]:
+        """A box on which bounds would be no looser, for a hopeful guess at whether to try them."""
+        lower, upper = (self.extreme(sign * jnp.ones_like(x), x) for sign in (-1, 1))
+        return lower, upper
+
     def limits(self, x: Inputs) -> Float[Array, "#batch *#features"]:
         """At least as far as each feature can move. Certificates rest on this."""
         return jnp.full((1,) * x.ndim, jnp.inf, jnp.float32)

@@ -129,6 +129,13 @@ class SparseThreat(Threat):
         corner = jnp.where(gradient > 0, upper, jnp.where(gradient < 0, lower, x))
         return jnp.where(self.chosen(self.by_place(gradient * (corner - x)), x), corner, x)
 
+    def inner_box(self, x: Inputs) -> tuple[Inputs, Inputs]:
+        """Bounds cannot tell the allowed points from their means, and those spread over all."""
+        lower, upper = self._box(x)
+        share = self._most(jnp.float32(upper > lower), x) / x[0].size
+        share = per_row(jnp.minimum(share, 1), x)
+        return x + share * (lower - x), x + share * (upper - x)
+
     def limits(self, x: Inputs) -> Float[Array, "#batch *#features"]:
         return jnp.where(self.eps_for(x) > 0, jnp.float32(jnp.inf), 0)
 
