@@ -1,5 +1,6 @@
 """The sigma-zero attack (Cinà et al., arXiv:2402.01879)."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ _FIRST_THRESHOLD, _THRESHOLD_RATE = 0.3, 0.03
 _YIELDING = 0.75
 # More steps than this gain less than a new start against another class.
 _ROUND = 250
-_PRUNING_SHARE = 0.45
+# A round's gradient steps: this share of it, and no more than this, past which they gain little.
+_DESCENT_SHARE, _LONGEST_DESCENT = 0.45, 90
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ class SigmaZero(MinimumNormAttack):
     """For `L0`: descend a smooth count of the changes, and undo those under a moving threshold.
 
     This is the attack of Cinà et al. (arXiv:2402.01879), with three changes. The margin keeps a
-    weight after a success, which holds the changes that matter in place. Up to 45% of the
-    steps take no gradient, and try undoing one change at a time. And after each 250 steps it starts
-    again, against another class.
+    weight after a success, which holds the changes that matter in place. Under half of the steps
+    take a gradient; the rest try undoing one change at a time, until none is left to try. And after
+    each 250 steps it starts again, against another class.
 
     Args:
         steps: The most evaluations of the model.
@@ -62,7 +64,7 @@ class SigmaZero(MinimumNormAttack):
         boundary, x = Boundary.of(problem), problem.x
         rounds = max(self.steps // _ROUND, 1)
         each = (self.steps - 2) // rounds
-        pruning = int(_PRUNING_SHARE * each)
+        descent = min(math.ceil(_DESCENT_SHARE * each), _LONGEST_DESCENT)
         rivals = min(rounds, jax.eval_shape(problem.model, x).shape[1] - 1)
         rival_for = jax.vmap(lambda place: likely_rival(problem, rivals, place))(jnp.arange(rivals))
 
@@ -74,9 +76,9 @@ class SigmaZero(MinimumNormAttack):
 
             # A rival that comes round again meets another threshold, and so takes another path.
             threshold = _FIRST_THRESHOLD * (1 + jnp.sin(jnp.float32(index // rivals)) / 2)
-            found = _descend(boundary, loss, threshold, each - pruning)
-            nearest, spent = _prune(boundary, *found, pruning)
-            return state[0].or_nearer(nearest), state[1] + each - pruning + spent
+            found = _descend(boundary, loss, threshold, descent)
+            nearest, spent = _prune(boundary, *found, each - descent)
+            return state[0].or_nearer(nearest), state[1] + descent + spent
 
         start = Nearest.none(x), jnp.full(len(x), 2, jnp.int32)
         nearest, queries = lax.fori_loop(0, rounds, one_round, start)

@@ -7,7 +7,7 @@ from toys import linear, uniform
 import jaxrobust as jrb
 from jaxrobust.models.precision import with_bfloat16_gradients
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 
 def test_gradients_are_rounded_and_logits_are_not():

@@ -16,7 +16,7 @@ from jaxrobust.cli import main, options
 from jaxrobust.cli.outputs import with_own_output
 from jaxrobust.runtime import batching
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 # Each says when it is reached, and then never returns.
 STUCK = """

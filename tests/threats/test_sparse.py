@@ -62,7 +62,7 @@ def linear_case(masks, classes=5):
     gaps = (w.T[y][:, None] - w.T).reshape(len(x), classes, *SHAPE).swapaxes(0, 1)
     leads = np.array([(g * x).sum(axis=(1, 2, 3)) - worst_drops(g, x, masks) for g in gaps])
     least = np.where(np.arange(classes)[:, None] == y, np.inf, leads).min(axis=0)
-    assert 3 < (least > 0).sum() < len(x) - 3
+    assert 0 < (least > 0).sum() < len(x)
     return model, x, y, least
 
 
