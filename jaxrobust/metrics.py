@@ -46,15 +46,15 @@ def accuracy_curve(result: "AttackResult", threat: "Threat", eps: Numbers) -> Fl
 def distortion(x: InputsLike, result: "AttackResult") -> dict[str, Float[np.ndarray, " batch"]]:
     """Each example's perturbation in several measures, all infinite where the attack failed.
 
-    They are "l0", "l1", "l2", "linf", "rms", "l1_per_pixel" and "l2_per_pixel".
+    They are "l1", "l2", "linf", "rms", "l1_per_pixel" and "l2_per_pixel".
     """
     x = check_batch(x)
     if x.shape != result.x_adv.shape:
         raise InputError(f"x has shape {x.shape}, and the attacked inputs {result.x_adv.shape}")
     size = math.prod(x.shape[1:])
     delta = (np.asarray(result.x_adv) - x).reshape(len(x), size)
-    l0, l1, l2, linf = (np.linalg.norm(delta, order, axis=1) for order in (0, 1, 2, np.inf))
-    measures = {"l0": l0, "l1": l1, "l2": l2, "linf": linf, "rms": l2 / size**0.5}
+    l1, l2, linf = (np.linalg.norm(delta, order, axis=1) for order in (1, 2, np.inf))
+    measures = {"l1": l1, "l2": l2, "linf": linf, "rms": l2 / size**0.5}
     measures |= {"l1_per_pixel": l1 / size, "l2_per_pixel": l2 / size}
     return {name: np.where(result.success, values, np.inf) for name, values in measures.items()}
 

@@ -5,7 +5,7 @@ from toys import linear, uniform
 import jaxrobust as jrb
 from jaxrobust import attacks
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 
 @pytest.mark.parametrize("classes", [2, 1000])

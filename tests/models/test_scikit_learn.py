@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 import jaxrobust as jrb
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("compile_quickly"),
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
 ]

@@ -118,7 +118,6 @@ def test_sigma_zero_finds_the_fewest_changes_on_a_linear_model():
     assert fewest.min() > 2
     assert (found.distance >= fewest).all()
     assert (found.distance == fewest).mean() > 0.9
-    np.testing.assert_array_equal(jrb.metrics.distortion(x, found)["l0"], found.distance)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from trainees import ADAM, ROBUST, X, Y, custom, logistic, weights
 import jaxrobust as jrb
 from jaxrobust.training.sharded import Trainer
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 PAIRS = list(zip(X, Y, strict=True))
 

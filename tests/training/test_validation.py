@@ -15,7 +15,7 @@ from jaxrobust.training import Validation, load_history
 from jaxrobust.training.sharded import Trainer
 from jaxrobust.training.validation import Validator
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compile_quickly")]
 
 HELD_OUT = uniform(40, 6, seed=1)
 # Training soon fits what is wrong for these.
